@@ -81,8 +81,6 @@ class ImageRecipe(
     Settings: ClassVar[type[FileSettings]] = FileSettings
     settings: S
 
-    HEADLINE: ClassVar[Sequence[str]] = ()
-    """The scores to show beside the baselines."""
     SAMPLES: ClassVar[str] = "Images"
     """What messages call its samples."""
     GROUPS: ClassVar[str] = "groups"
@@ -340,9 +338,6 @@ class ImageRecipe(
 
     def draw_batch(self, dataset: SampleDataset[T], indices: Sequence[int], batch: Any) -> Image:
         return batch_sheet(self, dataset, indices, batch)
-
-    def headline(self) -> Sequence[str]:
-        return self.HEADLINE
 
     def model(self) -> nn.Module:
         return self.build_model(pretrained=False)
