@@ -129,15 +129,23 @@ class FileFinder:
     """Finds files by paths from other machines, going by the longest end of such a path that is a file's own too.
 
     Args:
-        files: The files that are here.
+        files: The files that are here. They are gone through at the first search, so a folder is listed only if needed.
     """
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._by_name: dict[str, list[Path]] = defaultdict(list)
-        self._folders: set[str] = set()
-        for path in files:
-            self._by_name[_match_key(path.name)].append(path)
-            self._folders.add(_match_key(path.parent.name))
+        self._files = files
+
+    def locate(self, name: str, folders: list[Path]) -> Path:
+        """Return the file that `locate` finds, or else the only candidate, or else where it should have been.
+
+        Args:
+            name: The path, with either slash.
+            folders: What the path may be relative to. A missing file is placed in the first.
+        """
+        if file := locate(name, folders):
+            return file
+        candidates = self.candidates(name)
+        return candidates[0] if len(candidates) == 1 else folders[0] / name.replace("\\", "/")
 
     def candidates(self, name: str) -> list[Path]:
         """Return the files that match a path best.
@@ -164,6 +172,17 @@ class FileFinder:
         stem = _match_key(name).replace("\\", "/").rpartition("/")[2]
         suffixes = sorted(self._suffixes_by_stem.get(stem, ()))
         return [path for suffix in suffixes for path in self.candidates(name + suffix)]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        by_name = defaultdict(list)
+        for path in self._files:
+            by_name[_match_key(path.name)].append(path)
+        return by_name
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        return {_match_key(path.parent.name) for paths in self._by_name.values() for path in paths}
 
     @cached_property
     def _suffixes_by_stem(self) -> dict[str, set[str]]:
@@ -194,6 +213,15 @@ def name_within(path: Path, root: Path) -> str:
     with suppress(ValueError):  # on Windows, it may be on another drive
         path = Path(os.path.relpath(path, root))
     return normalized_name(path.as_posix())
+
+
+def folder_above(folder: Path) -> Path:
+    """Return a folder's parent. Unlike `Path.parent`, it leads up from `.` and `..` too.
+
+    Args:
+        folder: Its links are not resolved.
+    """
+    return folder / ".." if folder.name in ("", "..") else folder.parent
 
 
 def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:

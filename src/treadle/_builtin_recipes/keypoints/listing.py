@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from treadle.errors import DataError, SettingError
-from treadle.recipes.files import FileFinder, files_under, images_under, is_image, locate, name_within
+from treadle.recipes.files import FileFinder, files_under, folder_above, images_under, is_image, name_within
 from treadle.recipes.splits import SPLIT_OF_WORD
 from treadle.recipes.tables import Spelling, table_format, unify_spellings
 from treadle.vision import ReportFiles
@@ -188,8 +188,8 @@ def _read(path: Path, root: Path, names: Sequence[str] | None, settings: Keypoin
         raise DataError(f"{path} is no file of labels: those end in .csv, .xlsx, .slp, {', '.join(_READERS)}.")
     image_root = _image_root(root) if root == path.parent else root
     if path.suffix.lower() in _READERS:
-        finder = cache(lambda: FileFinder(images_under(image_root)))
-        label_sets = _READERS[path.suffix.lower()](path, cache(partial(_locate_image, _image_folders(path), finder)))
+        finder = FileFinder(images_under(image_root))
+        label_sets = _READERS[path.suffix.lower()](path, cache(partial(finder.locate, folders=_image_folders(path))))
     else:
         label_sets = read_animals(path, root if _is_sleap(path) else image_root, settings)
     for index, labels in enumerate(label_sets):
@@ -299,19 +299,7 @@ def _may_hold_labels(path: Path) -> bool:
 
 def _image_folders(path: Path) -> list[Path]:
     """Return where a file's images usually are: `annotations/person_keypoints_val2017.json` has them in `val2017`."""
-    parents = [path.parent, _folder_above(path.parent)]
+    parents = [path.parent, folder_above(path.parent)]
     set_names = dict.fromkeys([path.stem.rpartition("_")[2], path.stem])
     subfolders = [*set_names, *(f"images/{name}" for name in set_names), "", "images"]
     return [parent / name for parent in parents for name in subfolders if (parent / name).is_dir()]
-
-
-def _folder_above(folder: Path) -> Path:
-    return folder / ".." if folder.name in ("", "..") else folder.parent
-
-
-def _locate_image(folders: list[Path], finder: Callable[[], FileFinder], name: str) -> Path:
-    """Return the image that a file of labels names, or else where it should have been."""
-    if image := locate(name, folders):
-        return image
-    candidates = finder().candidates(name)
-    return candidates[0] if len(candidates) == 1 else folders[0] / name.replace("\\", "/")

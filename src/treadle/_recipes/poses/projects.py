@@ -1,7 +1,7 @@
 """Finding the files of labels in a SLEAP or DeepLabCut project, and the images and videos that they name."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
@@ -10,7 +10,7 @@ from treadle._formats.tables import table_format
 from treadle._recipes.core.splits import split_named_in
 from treadle._recipes.poses.deeplabcut import read_deeplabcut
 from treadle._recipes.tables.table import tables_among
-from treadle._vision.files import FileFinder, files_under, locate
+from treadle._vision.files import FileFinder, files_under, folder_above, locate
 from treadle._vision.poses.labels import Poses
 from treadle._vision.poses.sleap import read_sleap
 from treadle.errors import DataError
@@ -30,12 +30,12 @@ def read_poses(path: Path, root: Path | None = None, *, predictions: bool = Fals
             `mouse1_nose`. With `None` they are unless the table has several individuals.
     """
     root = root or path.parent
-    finder = cache(lambda: FileFinder(files_under(root)))
-    above = _folder_above(path.parent)
+    finder = FileFinder(files_under(root))
+    above = folder_above(path.parent)
     if _is_sleap(path):
         return read_sleap(path, root, partial(_locate_video, [path.parent, above], finder), predictions=predictions)
-    folders = [_folder_above(above), path.parent, above]
-    return read_deeplabcut(path, cache(partial(_locate, folders, finder)), join=join)
+    folders = [folder_above(above), path.parent, above]
+    return read_deeplabcut(path, cache(partial(finder.locate, folders=folders)), join=join)
 
 
 def pose_files(files: Sequence[Path], *, skip_bad: bool = False, basic: bool = False) -> list[Path]:
@@ -99,19 +99,7 @@ def _refuse_pickled_tables(collected: Sequence[Path], folders_with_tables: set[P
             )
 
 
-def _folder_above(folder: Path) -> Path:
-    return folder / ".." if folder.name in ("", "..") else folder.parent
-
-
-def _locate(folders: list[Path], finder: Callable[[], FileFinder], name: str) -> Path:
-    """Return the file that the labels name, or else where it should have been."""
-    if file := locate(name, folders):
-        return file
-    candidates = finder().candidates(name)
-    return candidates[0] if len(candidates) == 1 else folders[0] / name.replace("\\", "/")
-
-
-def _locate_video(folders: list[Path], finder: Callable[[], FileFinder], name: str) -> Path:
+def _locate_video(folders: list[Path], finder: FileFinder, name: str) -> Path:
     """Return the file nearby that has the longest end of this path, or else the file at the path itself.
 
     A project that was copied with its videos then reads its own, whether or not the originals are still there.
@@ -123,4 +111,4 @@ def _locate_video(folders: list[Path], finder: Callable[[], FileFinder], name: s
             break  # another recording may have the same name
         if file := locate("/".join(parts[start:]), folders[:1] if is_bare_name else folders):
             return file
-    return _locate(folders[:1], finder, name)
+    return finder.locate(name, folders[:1])
