@@ -66,7 +66,8 @@ def _other_defaults(settings_class: type[Settings]) -> list[str]:
         settings = settings_class.model_validate(settings_class.defaults_for("", {key: value})).model_dump()
         changed = [name for name in settings if name != key and settings[name] != usual[name]]
         assignments = " ".join(f"`{name}={as_written(settings[name])}`" for name in changed)
-        lines.append(f"| `{key}={value}` | {assignments or 'Only shorter, with fewer views.'} |")
+        length = "longer, with more" if value == "best" else "shorter, with fewer"
+        lines.append(f"| `{key}={value}` | {assignments or f'Only {length} views.'} |")
     return lines
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle._logging.hyperparameters import SLIM_PREFIX
+from treadle._logging.name_lists import first_names
 from treadle._logging.throughput import SPEED_NAMES
 from treadle._report import blocks
 from treadle._report.blocks import Block, Page, display_text, format_score, section, table
@@ -145,15 +146,9 @@ def _findings(runs: Sequence[RunFolder]) -> Block | None:
             runs_by_finding.setdefault(finding, []).append(run.name)
     items = []
     for finding, run_names in list(runs_by_finding.items())[:_MAX_FINDINGS]:
-        subject = "All runs" if len(run_names) == len(runs) else _some_of(run_names)
+        subject = "All runs" if len(run_names) == len(runs) else first_names(run_names, _MAX_NAMED_RUNS)
         items.append(printable(f"{subject}: {finding[:_MAX_FINDING_CHARACTERS]}"))
     return {"kind": "notes", "title": "Findings about the data", "items": items} if items else None
-
-
-def _some_of(run_names: Sequence[str]) -> str:
-    listed = ", ".join(run_names[:_MAX_NAMED_RUNS])
-    num_unlisted = len(run_names) - _MAX_NAMED_RUNS
-    return f"{listed} and {num_unlisted} more" if num_unlisted > 0 else listed
 
 
 def _best_score(run: RunFolder) -> _NamedScore:
