@@ -4,7 +4,6 @@ The loop sends it a heartbeat whenever it moves on. `TREADLE_STALL_SECONDS` is h
 """
 
 import math
-import os
 import sys
 import threading
 import time
@@ -19,8 +18,8 @@ from treadle._data.workers.link import describe_busy_workers
 from treadle._distributed.world import World
 from treadle._logging import stacks
 from treadle._output import print_to_stderr
+from treadle._run.environment import seconds_from_environment
 from treadle._run.text import format_duration, printable
-from treadle.errors import SettingError
 
 _TICK_SECONDS = 0.2
 _TIMES_THE_USUAL_PAUSE = 3
@@ -58,7 +57,7 @@ class Watchdog:
         """Whether the present stall has been reported."""
         self._world = world
         self._log = log
-        self._limit_seconds = _stall_seconds()
+        self._limit_seconds = seconds_from_environment("TREADLE_STALL_SECONDS", 30.0)
         num_params = sum(param.numel() for param in model.parameters() if not nn.parameter.is_lazy(param))
         self.seconds_to_write = num_params * _SAVED_BYTES_PER_PARAMETER / _SLOW_DISK_BYTES_PER_SECOND
         """What a slow disk needs for a checkpoint of this model."""
@@ -225,12 +224,3 @@ def _writer_threads() -> list[threading.Thread]:
 
 def _waits_for_another_rank(frames: list[FrameType]) -> bool:
     return stacks.runs_in(frames[-1:], "torch.distributed", "torch.nn.parallel")
-
-
-def _stall_seconds() -> float:
-    """Return how long a pause may last before it is reported."""
-    text = os.environ.get("TREADLE_STALL_SECONDS") or "30"
-    with suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise SettingError(f"TREADLE_STALL_SECONDS={text!r} must be a number of seconds above 0, or inf.")
