@@ -19,8 +19,9 @@ from treadle._remote.lease import BEAT_SECONDS, Lease, LostRunError
 from treadle._remote.publisher import ClosedError, Publisher
 from treadle._remote.snapshot import Snapshot
 from treadle._remote.store import StoreError
+from treadle._run.environment import seconds_from_environment
 from treadle._run.text import format_duration
-from treadle.errors import RunError, SettingError
+from treadle.errors import RunError
 
 _POLL_SECONDS = 0.1
 _LOG_INTERVAL_SECONDS = 60.0
@@ -179,8 +180,4 @@ class Uploader:
 
 def patience_seconds() -> float:
     """Return how long the end of a run waits for a store that takes nothing."""
-    text = os.environ.get("TREADLE_STORE_SECONDS") or "60"
-    with suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise SettingError(f"TREADLE_STORE_SECONDS={text!r} must be a number of seconds above 0, or inf.")
+    return seconds_from_environment("TREADLE_STORE_SECONDS", 60.0)
