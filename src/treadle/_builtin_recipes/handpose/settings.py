@@ -1,8 +1,6 @@
 """The settings of `handpose`."""
 
-from typing import ClassVar, Literal, Self
-
-from pydantic import model_validator
+from typing import ClassVar, Literal
 
 from treadle.recipes import inherited, setting
 from treadle.vision import FileSettings, MapSettings, TableSettings
@@ -58,8 +56,3 @@ class HandposeSettings(FileSettings):
     zoom_share: float = setting(0.2, "Vary the cube's side by up to this share.", ge=0, lt=1)
     shift_mm: float = setting(8.0, "Move the centre by up to this much along each axis.", ge=0)
     drop: float = setting(0.15, "Turn up to this share of the hand's pixels into background.", ge=0, le=1)
-
-    @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
-        TableSettings.check_group(self.tables, self.group)
-        return self

@@ -1,9 +1,9 @@
 """The settings of `segment`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from treadle.recipes import inherited, setting
 from treadle.vision import Count, Effort, MapSettings, TableSettings
@@ -128,11 +128,6 @@ class SegmentSettings(PolygonSettings, MapSettings):
         for code in ignored or ():
             codes.parse(code)
         return ignored
-
-    @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
-        TableSettings.check_group(self.tables, self.group)
-        return self
 
 
 def _as_text(item: object) -> object:

@@ -27,7 +27,7 @@ class TableSettings(BaseModel):
     """The settings `tables` and `group`, for a recipe that reads tables of labels.
 
     Name it before the other base class, as in `class MySettings(TableSettings, ImageSettings)`. Or take its
-    settings one by one with `inherited`, and call `check_group` in a validator.
+    settings one by one with `inherited`.
     """
 
     model_config = ConfigDict(defer_build=True)
@@ -39,22 +39,6 @@ class TableSettings(BaseModel):
         "auto", "The table's column of patients, sites or the like, which are held out whole; or none.", "fixed"
     )
 
-    @staticmethod
-    def check_group(tables: str, group: str) -> None:
-        """Raise `ValueError`, as a pydantic validator does, if `group` would have no effect.
-
-        Args:
-            tables: the value of that setting.
-            group: the value of that setting.
-        """
-        if tables == "basic" and group.lower() != "auto":
-            raise ValueError("tables=basic finds the groups by their heading, so it does not go with group")
-
-    @model_validator(mode="after")
-    def _check_tables(self) -> Self:
-        self.check_group(self.tables, self.group)
-        return self
-
 
 class FileSettings(Settings):
     """The settings of the recipes whose samples are image files."""
@@ -65,6 +49,13 @@ class FileSettings(Settings):
     cache_mb: int = setting(4096, "Memory for decoded images.", "free", ge=0)
     cache_disk_mb: int = setting(20480, "Disk space for those that do not fit there.", "free", ge=0)
     cache_dir: str | None = setting(None, "The folder of that disk cache; by default ~/.cache/treadle/images.", "free")
+
+    @model_validator(mode="after")
+    def _group_has_an_effect(self) -> Self:
+        """A subclass may have these two of `TableSettings`."""
+        if getattr(self, "tables", None) == "basic" and getattr(self, "group", "auto").lower() != "auto":
+            raise ValueError("tables=basic finds the groups by their heading, so it does not go with group")
+        return self
 
 
 class ImageSettings(FileSettings):
