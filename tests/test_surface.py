@@ -14,6 +14,7 @@ from importlib.resources import files
 
 import pytest
 import typer
+from pydantic import BaseModel
 from support.paths import TESTS
 
 import treadle
@@ -43,7 +44,10 @@ def members(name, cls):
     treadle_bases = [base for base in cls.__mro__ if base.__module__.startswith("treadle")]
     public = [base for base in treadle_bases[1:] if not base.__name__.startswith("_")]
     yield from (f"{name} is a {base.__name__}" for base in public[:1])
-    for key in sorted({key for base in treadle_bases for key in [*vars(base), *vars(base).get("__annotations__", ())]}):
+    keys = {key for base in treadle_bases for key in [*vars(base), *vars(base).get("__annotations__", ())]}
+    if issubclass(cls, BaseModel):
+        keys -= {"model_config", *cls.model_fields}  # the settings are listed with the command
+    for key in sorted(keys):
         if key == "__init__" and not getattr(cls, "_is_protocol", False):
             yield from arguments(name, cls.__init__)
         elif not key.startswith("_") and not any(hasattr(base, key) for base in public):
@@ -66,7 +70,7 @@ def library():
             yield name
             if inspect.isfunction(value):
                 yield from arguments(name, value)
-            elif inspect.isclass(value) and not issubclass(value, treadle.recipes.Settings):  # their keys are below
+            elif inspect.isclass(value):
                 yield from members(name, value)
     for package in (treadle.recipes, treadle.vision):
         for helpers in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
