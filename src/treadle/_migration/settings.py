@@ -83,6 +83,7 @@ _EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
     "segment": {"model": "resnet18", "precision": "fp32"},
     "keypoints": {"model": "resnet18", "precision": "fp32", "monitor": "error_px", "rotate": 25.0},
     "reid": {"model": "resnet18", "precision": "fp32"},
+    "timeseries": {"group": None},
 }
 _RENAMED_IN_HANDPOSE = {"zoom": "zoom_share", "jitter": "shift_mm"}
 

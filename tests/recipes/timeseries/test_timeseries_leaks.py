@@ -118,6 +118,12 @@ def test_an_individual_is_the_subject_where_the_id_is_absent_or_numbers_the_rows
     assert len(read()[0].unlabelled([Path("data")])) == 30
 
 
+@pytest.mark.parametrize(("group", "column"), [("auto", "site"), ("AUTO", "site"), ("none", None), (None, None)])
+def test_group_finds_its_column_unless_it_is_none(group, column):
+    recipe = read(table([[*row, f"s{row[0] // 30}"] for row in noise(60)], f"{NOISE},site"), group=group)[0]
+    assert recipe.facts["group"] == column
+
+
 def test_a_studys_arms_stay_a_variable():
     recipe = read(table([[*row, "ab"[row[0] // 10 % 2]] for row in noise(30)], f"{NOISE},group"))[0]
     assert (recipe.facts["group"], "group" in recipe.facts["variables"]) == (None, True)

@@ -71,8 +71,9 @@ def _check_columns_exist(records: Records, settings: TimeseriesSettings, facts: 
     absent = [("label", name) for name in records.label if column_key(name) not in records.fields]
     if settings.event_time and records.event_times is None:
         absent.append(("event_time", settings.event_time))
-    if settings.group and column_key(settings.group) not in records.fields and "classes" not in facts:
-        absent.append(("group", settings.group))
+    group = settings.group_column()
+    if group and column_key(group) not in records.fields and "classes" not in facts:
+        absent.append(("group", group))
     if absent:
         setting, name = absent[0]
         raise SettingError(f"No table has a column {name} with anything in it. Name another, as {setting}=NAME.")

@@ -48,7 +48,7 @@ def new_partition(
             splits = [known.by_name[place] or known.by_copy[place] for place in cohort.indices]
         items = [item._replace(earlier_split=split) for item, split in zip(items, splits, strict=True)]
     remedy = f"The groups are those of {records.group}; exclude={records.group!r} passes over it."
-    terms = SplitTerms("subjects", group_remedy="" if settings.group or not records.group else remedy)
+    terms = SplitTerms("subjects", group_remedy="" if settings.group_column() or not records.group else remedy)
     split = split_items(items, copies, settings, terms)
     for finding in split.findings:
         note_finding(finding)

@@ -65,8 +65,8 @@ def read_records(
 
     all_times = [_read_row_times(layout, cells, settings) for layout, cells in zip(layouts, parsers, strict=True)]
     timeline = Timeline([times for times in all_times if times], settings, facts.get("times"))
-    group = settings.group or facts.get("group")
-    if is_new_run and not group:
+    group = settings.group_column() or facts.get("group")
+    if is_new_run and not group and settings.group == "auto":
         group = _find_group(layouts, labels, settings)
 
     builder = RecordsBuilder(settings, facts, rules, labels, group, timeline, keys, note_finding)

@@ -46,7 +46,9 @@ class TimeseriesSettings(DecisionSettings, Settings):
     join: Names = setting((), "Keys that join tables without the subject, if their names do not tell.", "fixed")
     dictionary: Names | None = setting(None, "The files that name a long table's codes, if they are not found.")
     merge_codes: Names = setting((), "Names in the dictionary whose several codes are one variable.", "fixed")
-    group: str | None = setting(None, "A column whose subjects stay in one split, such as a hospital.", "fixed")
+    group: str | None = setting(
+        "auto", "The column of patients, sites or the like, whose subjects stay in one split; or none.", "fixed"
+    )
     inputs: Names | None = setting(None, "The only variables to use; or, as +NAME, one besides the usual.", "fixed")
     exclude: Names = setting((), "Variables not to use.", "fixed")
     categorical: Names = setting((), "Variables whose numbers are codes. Text always is.", "fixed")
@@ -102,6 +104,11 @@ class TimeseriesSettings(DecisionSettings, Settings):
             return value
         return [str(item) if isinstance(item, (int, float)) else item for item in value]
 
+    @field_validator("group")
+    @classmethod
+    def _read_group_keyword(cls, group: str | None) -> str | None:
+        return group and {"auto": "auto", "none": None}.get(group.lower(), group)
+
     @field_validator("cutoff", "horizon")
     @classmethod
     def _check_duration(cls, value: float | str | None) -> float | str | None:
@@ -124,6 +131,10 @@ class TimeseriesSettings(DecisionSettings, Settings):
     def named_units(self) -> dict[str, str]:
         """Return the units that `units` gives, by the variable's name."""
         return self.units if isinstance(self.units, dict) else {}
+
+    def group_column(self) -> str | None:
+        """Return the column of the groups, if `group` names one."""
+        return None if self.group == "auto" else self.group
 
     def start_column(self) -> str | None:
         """Return the column of each subject's time zero, if `start` names one."""
