@@ -53,7 +53,7 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "use_predictions": False,
         "markers": "points",
         "coordinates": "pixels",
-        "box_format": "xywh",
+        "box_layout": "xywh",
     },
     "reid": {**_ADDED_WITH_A_BACKBONE, "tables": "basic", "reader": "pillow"},
     "handpose": {

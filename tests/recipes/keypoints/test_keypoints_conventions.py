@@ -110,8 +110,8 @@ SAME = {
     "coco, visible at 0": (lambda: as_coco((0, 0, 2)), {"markers": "unlabelled"}),
     "coco, null": (lambda: as_coco((None, None, 0)), {}),
     "coco, shares": (lambda: as_coco(scale=SIZE, boxed=lambda number: box(number) / np.tile(SIZE, 2)), {}),
-    "coco, corners": (lambda: as_coco(boxed=corners), {"box_format": "xyxy"}),
-    "coco, centres": (lambda: as_coco(boxed=centred), {"box_format": "cxcywh"}),
+    "coco, corners": (lambda: as_coco(boxed=corners), {"box_layout": "xyxy"}),
+    "coco, centres": (lambda: as_coco(boxed=centred), {"box_layout": "cxcywh"}),
     "mpii, -1": (lambda: as_mpii(-1), {"joints": JOINTS}),
     "mpii, 0 and flagged": (lambda: as_mpii(0, flagged=False), {"joints": JOINTS}),
     "alphapose, 0": (lambda: as_alphapose(0), {"joints": JOINTS}),
@@ -148,8 +148,8 @@ def without_csv():
     ("write", "message"),
     [
         (lambda: as_coco((0, 0, 2)), "4 joints are at 0, 0 but flagged as visible, such as tail .* markers=unlabelled"),
-        (lambda: as_coco(boxed=corners), "left, top, right and bottom.* box_format=xyxy"),
-        (lambda: as_coco(boxed=centred), "a centre, a width and a height.* box_format=cxcywh"),
+        (lambda: as_coco(boxed=corners), "left, top, right and bottom.* box_layout=xyxy"),
+        (lambda: as_coco(boxed=centred), "a centre, a width and a height.* box_layout=cxcywh"),
         (lambda: as_coco(columns=2), "8 numbers as keypoints, and 4 joints need 12"),
         (lambda: as_deeplabcut(names=["a", "A", "b", "c"]), "spelling=exact"),
         (lambda: as_deeplabcut(names=["Head", "head", "b", "c"]), "two joints have one name"),
@@ -166,7 +166,7 @@ def test_a_way_that_cannot_be_known_is_refused_with_its_cause(write, message):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"box_format": "xyxy"}, "ends before it begins.* box_format=xywh"), ({"coordinates": "shares"}, "are over 1")],
+    [({"box_layout": "xyxy"}, "ends before it begins.* box_layout=xywh"), ({"coordinates": "shares"}, "are over 1")],
 )
 def test_a_setting_that_the_file_contradicts_is_refused(settings, message):
     frames()

@@ -17,7 +17,7 @@ from .settings import KeypointsSettings
 _LARGEST_SHARE = 1.5
 """A point may lie somewhat outside its image."""
 _LEAST_BOXES = 5
-_BOX_FORMATS = {"xyxy": "left, top, right and bottom", "cxcywh": "a centre, a width and a height"}
+_BOX_LAYOUTS = {"xyxy": "left, top, right and bottom", "cxcywh": "a centre, a width and a height"}
 
 
 def apply_conventions(
@@ -30,10 +30,10 @@ def apply_conventions(
     if figures and settings.coordinates != "pixels" and (settings.coordinates == "shares" or _are_normalised(figures)):
         _refuse_pixels(path, figures)
         figures = _in_pixels(figures)
-    if settings.box_format == "auto":
+    if settings.box_layout == "auto":
         _refuse_other_boxes(path, figures)
-    elif settings.box_format != "xywh":
-        figures = [_with_box_from(path, figure, settings.box_format) for figure in figures]
+    elif settings.box_layout != "xywh":
+        figures = [_with_box_from(path, figure, settings.box_layout) for figure in figures]
     return figures
 
 
@@ -97,9 +97,9 @@ def _in_pixels(figures: Sequence[Figure]) -> list[Figure]:
     return scaled
 
 
-def _as_xywh(boxes: np.ndarray, box_format: str) -> np.ndarray:
+def _as_xywh(boxes: np.ndarray, box_layout: str) -> np.ndarray:
     """Convert boxes, (..., 4), from `xyxy` or `cxcywh` to left, top, width and height."""
-    if box_format == "xyxy":
+    if box_layout == "xyxy":
         corner = boxes[..., :2]
         size = boxes[..., 2:] - corner
     else:
@@ -108,14 +108,14 @@ def _as_xywh(boxes: np.ndarray, box_format: str) -> np.ndarray:
     return np.concatenate([corner, size], -1)
 
 
-def _with_box_from(path: Path, figure: Figure, box_format: str) -> Figure:
+def _with_box_from(path: Path, figure: Figure, box_layout: str) -> Figure:
     if figure.box is None or figure.image_id is None:  # only COCO's boxes are written in several ways
         return figure
-    box = _as_xywh(np.array(figure.box), box_format)
+    box = _as_xywh(np.array(figure.box), box_layout)
     if (box[2:] < 0).any():
         raise DataError(
-            f"{path}: with box_format={box_format}, a box in {figure.name} ends before it begins. If this file has "
-            "COCO's left, top, width and height, pass box_format=xywh."
+            f"{path}: with box_layout={box_layout}, a box in {figure.name} ends before it begins. If this file has "
+            "COCO's left, top, width and height, pass box_layout=xywh."
         )
     return replace(figure, box=box_of(*box))
 
@@ -134,8 +134,8 @@ def _refuse_other_boxes(path: Path, figures: Sequence[Figure]) -> None:
         distances = np.linalg.norm(boxes[:, :2] + boxes[:, 2:] / 2 - (low + high) / 2, axis=1)
         return float(np.median(distances / boxes[:, 2:].max(1)))
 
-    for box_format, meaning in _BOX_FORMATS.items():
-        converted = _as_xywh(boxes, box_format)
+    for box_layout, meaning in _BOX_LAYOUTS.items():
+        converted = _as_xywh(boxes, box_layout)
         if (converted[:, 2:] <= 0).any():
             continue
         margin = 0.1 * converted[:, 2:] + 1
@@ -145,5 +145,5 @@ def _refuse_other_boxes(path: Path, figures: Sequence[Figure]) -> None:
         if (holds_points & starts_in_image).mean() >= 0.9 and off_centre(boxes) > max(0.1, 2 * off_centre(converted)):
             raise DataError(
                 f"{path}: its boxes fit their joints as {meaning}, but COCO's are left, top, width and height. "
-                f"Pass box_format={box_format}, or box_format=xywh to take them as COCO's."
+                f"Pass box_layout={box_layout}, or box_layout=xywh to take them as COCO's."
             )

@@ -28,7 +28,7 @@ class KeypointsSettings(TableSettings, MapSettings):
         "use_predictions",
         "markers",
         "coordinates",
-        "box_format",
+        "box_layout",
         "tables",
         "group",
     }
@@ -64,7 +64,7 @@ class KeypointsSettings(TableSettings, MapSettings):
     coordinates: Literal["auto", "pixels", "shares"] = setting(
         "auto", "Whether points are in pixels, or in shares of the image's width and height.", "fixed"
     )
-    box_format: Literal["auto", "xywh", "xyxy", "cxcywh"] = setting(
+    box_layout: Literal["auto", "xywh", "xyxy", "cxcywh"] = setting(
         "auto", "How a COCO file's boxes are written; auto is xywh, unless the joints contradict it.", "fixed"
     )
     flip_pairs: list[tuple[str, str]] | None = setting(
