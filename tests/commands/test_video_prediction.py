@@ -127,9 +127,8 @@ def test_detect_gives_a_frame_the_boxes_and_the_counts_of_its_png(run, more):
 
 class Brightness(VideoPredictor):
     def dataset(self, frames):
-        return [
-            torch.from_numpy(ImageDecoder({"bands": 3, "ranges": None})(frame)[0, ::8, 0].copy()) for frame in frames
-        ]
+        decode = ImageDecoder({"bands": 3, "ranges": None})
+        return [torch.from_numpy(decode(frame)[0, ::8, 0].copy()) for frame in frames]
 
     def columns(self):
         return ["bar"]

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from treadle._vision.bands import ImageDecoder
 from treadle._vision.cache import ImageCache
 
+DECODE = ImageDecoder(RGB_FACTS)
 PLACES = {"memory": (1, 0), "disk": (0, 1), "nowhere": (0, 0)}
 
 
@@ -24,7 +25,7 @@ class Counted:
     def __call__(self, path):
         with Path("decoded").open("a") as file:
             file.write("x")
-        return ImageDecoder(RGB_FACTS)(path)
+        return DECODE(path)
 
 
 class Cached:
@@ -51,7 +52,7 @@ def cache_in(storage):
 def test_a_hit_and_a_miss_are_the_same(storage, decodings):
     path = photo("a.jpg", (100, 50, 0))
     cache = cache_in(storage)
-    assert all(np.array_equal(cache.get(path, Counted()), ImageDecoder(RGB_FACTS)(path)) for _ in range(3))
+    assert all(np.array_equal(cache.get(path, Counted()), DECODE(path)) for _ in range(3))
     assert decoded() == decodings
     assert cache.get(path, ImageDecoder.for_photos(RGB_FACTS, 12)).shape == (12, 16, 3)
 
@@ -61,11 +62,11 @@ def test_a_file_that_changes_is_decoded_again_even_with_its_old_size_and_date(st
     path = photo("a.bmp", (200, 0, 0))
     cache = cache_in(storage)
     before = path.stat()
-    cache.get(path, ImageDecoder(RGB_FACTS))
+    cache.get(path, DECODE)
     cache.get(path, ImageDecoder(RGB_FACTS))
     time.sleep(0.02)
     os.utime(photo(path, (0, 0, 200)), ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert np.array_equal(cache.get(path, ImageDecoder(RGB_FACTS)), ImageDecoder(RGB_FACTS)(path))
+    assert np.array_equal(cache.get(path, DECODE), DECODE(path))
     assert len(list(Path().glob("cache/*"))) == (storage == "disk")
 
 
@@ -78,7 +79,7 @@ def test_a_damaged_entry_is_made_anew(damage):
     (entry,) = Path("cache").iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     for _ in range(2):
-        assert np.array_equal(cache_in("disk").get(path, Counted()), ImageDecoder(RGB_FACTS)(path))
+        assert np.array_equal(cache_in("disk").get(path, Counted()), DECODE(path))
     assert decoded() == 2
 
 
@@ -116,6 +117,4 @@ def test_the_disk_keeps_to_its_limit_and_drops_only_its_own_old_files():
 
 def test_a_folder_that_cannot_be_made_costs_only_time():
     path = photo("a.png", (9, 9, 9))
-    assert np.array_equal(
-        ImageCache(0, 1, path / "cache").get(path, ImageDecoder(RGB_FACTS)), ImageDecoder(RGB_FACTS)(path)
-    )
+    assert np.array_equal(ImageCache(0, 1, path / "cache").get(path, DECODE), DECODE(path))

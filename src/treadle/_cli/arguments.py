@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from treadle._recipes.core.settings import on_resume_of
 from treadle._run.files import require_local
 from treadle._run.outputs import require_replaceable
 from treadle._urls import as_url
@@ -120,6 +119,7 @@ def open_to_use(run: Path, arguments: list[str] | None, needs: "Needs | None" = 
     """
     from treadle._commands.config import split_arguments
     from treadle._commands.stored import ANY_MACHINE, StoredRun
+    from treadle._recipes.core.settings import on_resume_of
     from treadle._remote import reading
 
     positional, overrides = split_arguments(arguments or [])

@@ -23,11 +23,7 @@ from treadle._export.quantisation import quantise
 from treadle._export.weighted_layers import Batch
 from treadle._latency import median_latencies
 from treadle._logging.terminal import text_table
-from treadle._recipes.core.export_spec import (
-    ExportedModel,
-    ExportSpec,
-    example_inputs,
-)
+from treadle._recipes.core.export_spec import ExportedModel, ExportSpec, example_inputs
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._report.pruning_comparison import comparison_rows
