@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args, get_origin
 
 from treadle import _recipes
 from treadle._commands.config import as_written
-from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.settings import Settings, on_resume_of
 
 _HELP_COLUMN_WIDTH = 26
 
@@ -66,7 +66,8 @@ def _other_defaults(settings_class: type[Settings]) -> list[str]:
         settings = settings_class.model_validate(settings_class.defaults_for("", {key: value})).model_dump()
         changed = [name for name in settings if name != key and settings[name] != usual[name]]
         assignments = " ".join(f"`{name}={as_written(settings[name])}`" for name in changed)
-        lines.append(f"| `{key}={value}` | {assignments or 'Only shorter, with fewer views.'} |")
+        length = "longer, with more" if value == "best" else "shorter, with fewer"
+        lines.append(f"| `{key}={value}` | {assignments or f'Only {length} views.'} |")
     return lines
 
 
@@ -76,7 +77,7 @@ def _rows(settings_class: type[Settings]) -> list[SettingRow]:
     for key, field in settings_class.model_fields.items():
         description = _choices(field.annotation) + (field.description or "")
         default = as_written(defaults.get(key, field.default))
-        rows.append(SettingRow(key, default, description, settings_class.on_resume(key)))
+        rows.append(SettingRow(key, default, description, on_resume_of(settings_class, key)))
     return rows
 
 

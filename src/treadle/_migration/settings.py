@@ -53,7 +53,7 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "use_predictions": False,
         "markers": "points",
         "coordinates": "pixels",
-        "box_format": "xywh",
+        "box_layout": "xywh",
     },
     "reid": {**_ADDED_WITH_A_BACKBONE, "tables": "basic", "reader": "pillow"},
     "handpose": {
@@ -83,6 +83,7 @@ _EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
     "segment": {"model": "resnet18", "precision": "fp32"},
     "keypoints": {"model": "resnet18", "precision": "fp32", "monitor": "error_px", "rotate": 25.0},
     "reid": {"model": "resnet18", "precision": "fp32"},
+    "timeseries": {"group": None},
 }
 _RENAMED_IN_HANDPOSE = {"zoom": "zoom_share", "jitter": "shift_mm"}
 

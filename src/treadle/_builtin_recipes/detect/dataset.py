@@ -13,13 +13,13 @@ from torch import Tensor
 import treadle
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
+from treadle.vision.warp import FILL_GREY
 
 from .facts import DetectFacts
 from .scene import Bounds, Scene
 from .settings import DetectSettings
 from .sizing import scale_for
 from .tensors import AREA, DIFFICULT, KIND, true_boxes
-from .tiles import FILL_GREY
 
 _MIN_VISIBLE_SHARE = 0.25
 """Of an object that a crop cuts, a smaller part is neither an object nor background."""
@@ -70,7 +70,7 @@ class SceneReader:
 
     def image(self, scene: Scene, scale: float) -> tuple[np.ndarray, Bounds]:
         """Return a scene's region of its image, resized, and where that lies in the file's pixels."""
-        image = self._cache.get(scene.image, ImageDecoder.from_facts(self._facts, scale))
+        image = self._cache.get(scene.image, ImageDecoder(self._facts, scale))
         size = self.size(scene)
         if scene.region is None:
             return image, (0, 0, *size)

@@ -14,14 +14,13 @@ from treadle.recipes.splits import digest
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
 from treadle.vision.poses import animal_boxes
+from treadle.vision.warp import FILL_GREY
 
 from . import joints
 from .facts import KeypointsFacts
 from .figure import Box, Figure, box_around
 from .settings import KeypointsSettings
 
-FILL_GREY = 114
-"""The value of a crop's pixels beyond its image."""
 _BODY_SHARE_OF_BOX = 0.53
 _LOWER_HALF_PROBABILITY = 0.3
 
@@ -135,7 +134,7 @@ class Crops(SampleDataset[Figure]):
         _, extent = self._region(self.box(index), size)
         pixels_per_crop_pixel = extent[0] / self._crop_size[0]
         halvings = max(0, math.floor(math.log2(pixels_per_crop_pixel / 0.9)))
-        return self._cache.get(figure.image, ImageDecoder.from_facts(self._facts, 0.5**halvings))
+        return self._cache.get(figure.image, ImageDecoder(self._facts, 0.5**halvings))
 
     def box(self, index: int) -> Box:
         """Return a figure's box, or the whole image if it has none."""

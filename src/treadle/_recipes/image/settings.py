@@ -27,7 +27,7 @@ class TableSettings(BaseModel):
     """The settings `tables` and `group`, for a recipe that reads tables of labels.
 
     Name it before the other base class, as in `class MySettings(TableSettings, ImageSettings)`. Or take its
-    settings one by one with `inherited`, and call `check_group` in a validator.
+    settings one by one with `inherited`.
     """
 
     model_config = ConfigDict(defer_build=True)
@@ -39,22 +39,6 @@ class TableSettings(BaseModel):
         "auto", "The table's column of patients, sites or the like, which are held out whole; or none.", "fixed"
     )
 
-    @staticmethod
-    def check_group(tables: str, group: str) -> None:
-        """Raise `ValueError`, as a pydantic validator does, if `group` would have no effect.
-
-        Args:
-            tables: the value of that setting.
-            group: the value of that setting.
-        """
-        if tables == "basic" and group.lower() != "auto":
-            raise ValueError("tables=basic finds the groups by their heading, so it does not go with group")
-
-    @model_validator(mode="after")
-    def _check_tables(self) -> Self:
-        self.check_group(self.tables, self.group)
-        return self
-
 
 class FileSettings(Settings):
     """The settings of the recipes whose samples are image files."""
@@ -65,6 +49,13 @@ class FileSettings(Settings):
     cache_mb: int = setting(4096, "Memory for decoded images.", "free", ge=0)
     cache_disk_mb: int = setting(20480, "Disk space for those that do not fit there.", "free", ge=0)
     cache_dir: str | None = setting(None, "The folder of that disk cache; by default ~/.cache/treadle/images.", "free")
+
+    @model_validator(mode="after")
+    def _group_has_an_effect(self) -> Self:
+        """A subclass may have these two of `TableSettings`."""
+        if getattr(self, "tables", None) == "basic" and getattr(self, "group", "auto").lower() != "auto":
+            raise ValueError("tables=basic finds the groups by their heading, so it does not go with group")
+        return self
 
 
 class ImageSettings(FileSettings):
@@ -169,26 +160,6 @@ class ImageSettings(FileSettings):
         """Return whether the model is built around a `TransformerBackbone`."""
         return self.names_transformer(dict(self))
 
-    def fitted_to(self, num_samples: int) -> Self:
-        """Return these settings with a number in the place of each `auto` that depends on the data.
-
-        Args:
-            num_samples: those in an epoch.
-        """
-        effort = self.EFFORTS.get(self.effort, _EFFORT_OF_ANY_RECIPE)
-        chosen: dict[str, int] = {}
-        if self.views == "auto":
-            chosen["views"] = views_for(effort, num_samples)
-            if self.FIRST_VIEW_IS_PLAIN and (self.freeze < 1 or self._changed_augmentations()):
-                chosen["views"] = max(chosen["views"], _SEVERAL_VIEWS)
-        epochs = self.epochs
-        if epochs == "auto":
-            in_epoch = self.steps_per_epoch * self.batch_size if self.steps_per_epoch else num_samples
-            epochs = chosen["epochs"] = epochs_for(effort, in_epoch)
-        if self.validate_every == "auto":
-            chosen["validate_every"] = epochs_between_validations(epochs)
-        return self.model_copy(update=chosen)
-
 
 class MapSettings(ImageSettings):
     """The settings of the recipes whose models predict maps: masks or heatmaps."""
@@ -207,3 +178,20 @@ class MapSettings(ImageSettings):
         if size % 32:
             raise ValueError(f"Give a multiple of 32, such as {max(1, round(size / 32)) * 32}")
         return size
+
+
+def fitted_to(settings: ImageSettings, num_samples: int) -> ImageSettings:
+    """Return the settings with a number in the place of each `auto`, for an epoch of so many samples."""
+    effort = settings.EFFORTS.get(settings.effort, _EFFORT_OF_ANY_RECIPE)
+    chosen: dict[str, int] = {}
+    if settings.views == "auto":
+        chosen["views"] = views_for(effort, num_samples)
+        if settings.FIRST_VIEW_IS_PLAIN and (settings.freeze < 1 or settings._changed_augmentations()):
+            chosen["views"] = max(chosen["views"], _SEVERAL_VIEWS)
+    epochs = settings.epochs
+    if epochs == "auto":
+        in_epoch = settings.steps_per_epoch * settings.batch_size if settings.steps_per_epoch else num_samples
+        epochs = chosen["epochs"] = epochs_for(effort, in_epoch)
+    if settings.validate_every == "auto":
+        chosen["validate_every"] = epochs_between_validations(epochs)
+    return settings.model_copy(update=chosen)
