@@ -1,6 +1,7 @@
 """Contact sheets, which show many captioned pictures on one page, and saving pictures."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import distribution
@@ -18,9 +19,11 @@ Colour = tuple[int, int, int]
 _Font = ImageFont.FreeTypeFont
 
 _FONT_FILE = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
-"""Pillow's own font has little beyond ASCII. Importing matplotlib to find this one would be slow."""
+"""Importing matplotlib to find it would be slow."""
 _FONT_SIZE = 13
 _LINE_HEIGHT = 22
+_CAPTION_LINE_HEIGHT = 16
+_MAX_CAPTION_LINES = 3
 _GAP = 6
 _MAX_COLUMNS = 8
 _MAX_KEY_ENTRIES = 60
@@ -38,7 +41,7 @@ def contact_sheet(
 
     Args:
         images: uint8 of shape (height, width) or (height, width, bands), at any size.
-        captions: One for each image. A long one ends at its cell's edge.
+        captions: One for each image. A long one is wrapped, and cut off after three lines.
         side: The cells' longer side. They are as high or wide as their pictures need.
         columns: How many cells go in a row. By default up to 8.
         key: Names with their colours, to list at the foot.
@@ -46,8 +49,9 @@ def contact_sheet(
     columns = columns or min(len(images), _MAX_COLUMNS, math.ceil(math.sqrt(len(images) * 1.5)))
     picture_size = _picture_size(images, side)
     column_width = picture_size[0] + _GAP
-    row_height = picture_size[1] + _LINE_HEIGHT + _GAP
     font = font_of_size(_FONT_SIZE)
+    wrapped = [_wrapped(caption, font, picture_size[0] - 1) for caption in captions]
+    row_height = picture_size[1] + _caption_height(max(wrapped, key=len)) + _GAP
     key = key or {}
 
     height = math.ceil(len(images) / columns) * row_height + _GAP
@@ -56,9 +60,9 @@ def contact_sheet(
         height = max(y for _, y in key_positions.values()) + _LINE_HEIGHT + _GAP
     sheet = Image.new("RGB", (columns * column_width + _GAP, height), "white")
 
-    for index, (image, caption) in enumerate(zip(images, captions, strict=True)):
+    for index, (image, lines) in enumerate(zip(images, wrapped, strict=True)):
         row, column = divmod(index, columns)
-        sheet.paste(_cell(image, caption, picture_size, font), (_GAP + column * column_width, _GAP + row * row_height))
+        sheet.paste(_cell(image, lines, picture_size, font), (_GAP + column * column_width, _GAP + row * row_height))
     draw = ImageDraw.Draw(sheet)
     for name, (x, y) in key_positions.items():
         draw.rectangle((x, y + 2, x + 13, y + 15), key[name], "#666")
@@ -106,12 +110,30 @@ def _lay_out_key(names: Sequence[str], font: _Font, *, top: int, width: int) -> 
     return positions
 
 
-def _cell(image: np.ndarray, caption: str, picture_size: tuple[int, int], font: _Font) -> Image.Image:
+def _wrapped(caption: str, font: _Font, width: int) -> list[str]:
+    """Return a caption's lines, broken at spaces where there are any."""
+    lines: list[str] = []
+    rest = one_line(caption)
+    while font.getlength(rest) > width and len(lines) < _MAX_CAPTION_LINES - 1:
+        num_fitting = bisect_right(range(1, len(rest)), width, key=lambda end: font.getlength(rest[:end]))
+        space = rest.rfind(" ", 0, num_fitting + 1)
+        end = space if space > 0 else max(num_fitting, 1)
+        lines.append(rest[:end])
+        rest = rest[end:].lstrip()
+    return [*lines, rest]
+
+
+def _caption_height(lines: Sequence[str]) -> int:
+    return _LINE_HEIGHT + (len(lines) - 1) * _CAPTION_LINE_HEIGHT
+
+
+def _cell(image: np.ndarray, lines: Sequence[str], picture_size: tuple[int, int], font: _Font) -> Image.Image:
     width, height = picture_size
-    cell = Image.new("RGB", (width, height + _LINE_HEIGHT), "white")
+    cell = Image.new("RGB", (width, height + _caption_height(lines)), "white")
     picture = Image.fromarray(image if image.ndim == 2 else first_three_bands(image))
     cell.paste(ImageOps.pad(_not_too_thin(picture), picture_size, color="#eee"))
-    ImageDraw.Draw(cell).text((1, height + 3), one_line(caption), "black", font)
+    for index, line in enumerate(lines):
+        ImageDraw.Draw(cell).text((1, height + 3 + index * _CAPTION_LINE_HEIGHT), line, "black", font)
     return cell
 
 
@@ -123,7 +145,12 @@ def _not_too_thin(image: Image.Image) -> Image.Image:
 
 
 @cache
-def font_of_size(size: int) -> _Font:
+def font_of_size(size: int) -> ImageFont.FreeTypeFont:
+    """Return the font of the captions, for Pillow to draw with. It has more scripts than Pillow's own.
+
+    Args:
+        size: Its height in pixels.
+    """
     return ImageFont.truetype(str(distribution("matplotlib").locate_file(_FONT_FILE)), size)
 
 

@@ -10,6 +10,7 @@ from treadle._builtin_recipes.detect import pictures
 from treadle._builtin_recipes.detect.dataset import Item
 from treadle._builtin_recipes.detect.scene import LabelledBox
 from treadle._builtin_recipes.detect.tensors import true_boxes
+from treadle.vision.drawing import contact_sheet
 
 FACTS = {"classes": ["ant", "Möwe\n\udcff"]}
 
@@ -62,3 +63,14 @@ def test_of_a_large_image_the_part_with_the_errors_is_shown():
     assert (outcomes.is_whole, outcomes.summary) == (False, "0 found, 3 missed, 0 false at 1")
     left, _, right, _ = where(outcomes.picture, pictures.OUTCOME_COLOURS["miss"])
     assert right - left == pytest.approx(140 / 2, abs=3)
+
+
+@pytest.mark.parametrize(
+    "caption", ["IMG_2045.jpg (a part): 112 found, 30 missed, 14 false at 0.35", "a_long_name" * 4]
+)
+def test_a_caption_is_whole_under_a_portrait_picture(caption):
+    inks = []
+    for shape in ((448, 100, 3), (100, 448, 3)):
+        sheet = np.asarray(contact_sheet([np.full(shape, 255, np.uint8)], [caption], side=448).convert("L"))
+        inks.append((255 - sheet[sheet < 200].astype(int)).sum())
+    assert inks[0] == pytest.approx(inks[1], rel=0.02)

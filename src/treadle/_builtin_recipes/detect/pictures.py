@@ -1,8 +1,6 @@
 """The pictures of `detect`: true boxes, detections, and the hits, misses and false alarms among them."""
 
 from collections.abc import Sequence
-from functools import cache
-from importlib.metadata import distribution
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +30,6 @@ _MAX_SHRINKING = 2
 _MAX_SHARE_OF_TEXT = 0.12
 """The most of a picture that texts may hide."""
 _KIND_NAMES = {OBJECT: "", CROWD: "crowd", DIFFICULT: "ignored"}
-_FONT_FILE = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
 
 
 class _Mark(NamedTuple):
@@ -147,7 +144,7 @@ def _draw(image: np.ndarray, marks: Sequence[_Mark], side: int) -> np.ndarray:
     for (left, top, right, bottom), colour, _ in reversed(visible):
         pen.rectangle((left - 1, top - 1, right + 1, bottom + 1), outline="black")
         pen.rectangle((left, top, right, bottom), outline=colour, width=width + 1)
-    _write_texts(picture, [mark for mark in visible if mark.text], _font(max(10, round(side / 64))))
+    _write_texts(picture, [mark for mark in visible if mark.text], drawing.font_of_size(max(10, round(side / 64))))
     return np.array(picture)
 
 
@@ -172,9 +169,3 @@ def _write_texts(picture: Image.Image, marks: Sequence[_Mark], font: ImageFont.F
                 break
         if room <= 0:
             break
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    """Pillow's own font has little beyond ASCII."""
-    return ImageFont.truetype(str(distribution("matplotlib").locate_file(_FONT_FILE)), size)
