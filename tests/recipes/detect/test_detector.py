@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -28,6 +29,7 @@ from treadle._builtin_recipes.detect.suppression import detections_in
 from treadle._builtin_recipes.detect.tensors import true_boxes
 from treadle._cli.main import app
 from treadle.errors import DataError
+from treadle.vision import warp
 
 
 def read(**settings):
@@ -177,26 +179,48 @@ def test_mirrored_maps_give_mirrored_boxes():
 )
 def test_the_scale_follows_the_objects_size(name, size, side, other_size, scale):
     settings = DetectSettings(object_size=24)
-    scene = Scene(name, Path(name), (LabelledBox("a", (0, 0, side, side)),))
-    assert scale_for(other_size, learn_sizes([scene], {scene.image: size}, settings), settings) == pytest.approx(scale)
+    paths = [save(f"{folder}/{name}", np.zeros((1, 1), np.uint8)) for folder in "ab"]
+    scenes = [Scene(str(path), path, (LabelledBox("a", (0, 0, side, side)),)) for path in paths]
+    facts = learn_sizes(scenes, dict.fromkeys(paths, size), settings)
+    assert scale_for(other_size, facts, settings) == pytest.approx(scale)
 
 
 def test_animals_with_poses_get_more_pixels():
     box = LabelledBox("a", (0, 0, 100, 100))
-    frames = [Scene("a.png", Path("a.png"), (box,), frame_kind=kind) for kind in (None, "labelled")]
-    sizes = [learn_sizes([frame], {frame.image: (1000, 1000)}, DetectSettings())["input_size"] for frame in frames]
-    assert sizes == [320, 640]
+    frames = [Scene("a.png", Path("a.png"), (box,), frame_kind="labelled", has_poses=kind) for kind in (False, True)]
+    scales = [learn_sizes([frame], {frame.image: (1000, 1000)}, DetectSettings())["scale"] for frame in frames]
+    assert scales == [0.32, 0.64]
 
 
-def test_a_mosaic_is_not_shrunk_to_the_size_of_the_training_tiles():
+@pytest.mark.parametrize(
+    ("has_poses", "settings", "most_degrees"),
+    [(False, {}, 0), (True, {}, 180), (True, {"any_way_up": False}, 0), (True, {"rotate": 10}, 10)],
+)
+def test_only_animals_with_poses_turn_freely_and_only_by_default(monkeypatch, has_poses, settings, most_degrees):
     coco_shapes(4)
-    recipe, _ = read(copies="exact", object_size=15)
-    mosaic = save("mosaic.tif", shapes(0, (960, 640))[0])
-    with pytest.raises(DataError, match=r"960 pixels long.* were 96\. .* give scale=1\. .* give long_side=96"):
-        recipe.unlabelled([mosaic])
-    assert recipe.unlabelled([save("photo.jpg", shapes(0, (960, 640))[0])])[0].image.shape == (64, 96, 3)
-    recipe.settings = recipe.settings.model_copy(update={"scale": 1})
-    assert recipe.unlabelled([mosaic])[0].image.shape == (640, 960, 3)
+    recipe, sets = read(copies="exact", flip=False, **settings)
+    scene = replace(sets["train"].samples[0], frame_kind="labelled", has_poses=has_poses)
+    crops = recipe.make_dataset([scene], augment=True)
+    angles = []
+    draw = warp.warp
+
+    def noting_the_angle(image, view, *rest):
+        angles.append(abs(np.degrees(np.arctan2(view[1, 0], view[0, 0]))))
+        return draw(image, view, *rest)
+
+    monkeypatch.setattr(warp, "warp", noting_the_angle)
+    treadle.seed(0)
+    for _ in range(40):
+        crops[0]
+    assert 0.8 * most_degrees <= max(angles) <= most_degrees
+
+
+def test_a_lone_images_budget_counts_its_crops():
+    coco_shapes(1, size=(640, 640))
+    recipe, sets = read(scale=1, image_size=64)
+    assert len(sets["train"]) == pytest.approx(100 * (1 - recipe.settings.val_share), abs=5)
+    settings = recipe.settings.model_copy(update={"epochs": "auto"}).fitted_to(len(sets["train"]))
+    assert settings.epochs * len(sets["train"]) == pytest.approx(settings.EFFORTS["balanced"].total_samples, rel=0.02)
 
 
 def test_each_object_of_a_lone_image_counts_in_one_strip():

@@ -129,8 +129,10 @@ class Crops(SampleDataset[Scene]):
         image, bounds = self._reader.image(scene, min(scale, 1.0))  # the warp enlarges, which spares the cache
         view = self._random_view(scene, bounds, scale, rng)
 
-        file_to_image = np.linalg.inv(_square(_view_of(bounds, image.shape[1::-1])))
-        crop = warp.warp(image, file_to_image[:2] @ _square(view), self._size, FILL_GREY)
+        origin, corner = np.reshape(bounds, (2, 2))
+        view_of_region = view - np.outer(origin, (0, 0, 1))
+        view_of_image = warp.onto_resized(view_of_region, tuple(corner - origin), image.shape[1::-1])
+        crop = warp.warp(image, view_of_image, self._size, FILL_GREY)
         if self._settings.colour:
             crop = warp.jitter_colour(crop, rng, self._settings.colour)
         boxes = _in_view(self._reader.truth(scene), view, self._size)
@@ -140,7 +142,7 @@ class Crops(SampleDataset[Scene]):
         """Draw a zoom, a position, a rotation and a flip. Return the affine map from the crop to the file's pixels."""
         settings = self._settings
         extent = np.divide(self._size, scale) * settings.zoom ** rng.uniform(-1, 1)
-        turns_freely = settings.any_way_up is None and scene.frame_kind is not None
+        turns_freely = scene.has_poses and settings.any_way_up is None and not settings.rotate
         num_turns = rng.integers(4) if settings.any_way_up or turns_freely else 0
         covered = extent[::-1] if num_turns % 2 else extent
         aim = rng.uniform(bounds[:2], bounds[2:])
@@ -163,10 +165,6 @@ def _view_of(bounds: Bounds, size: Sequence[int]) -> np.ndarray:
     """Return the view that shows these bounds at this width and height."""
     left, top, right, bottom = bounds
     return warp.view(((left + right) / 2, (top + bottom) / 2), (right - left, bottom - top), (size[0], size[1]))
-
-
-def _square(view: np.ndarray) -> np.ndarray:
-    return np.vstack([view, (0, 0, 1)])
 
 
 def _in_view(truth: Tensor, view: np.ndarray, size: Sequence[int]) -> Tensor:

@@ -18,6 +18,12 @@ class DetectFacts(BandFacts, total=False):
     """The longer side, in pixels, to which a whole image is resized. It is 0 if images keep the scale `scale`."""
     scale: float
     """The model's pixels per pixel of an image that is not resized as a whole."""
+    typical_side: int
+    """The median of the training images' longer sides, in their files' pixels."""
+    usual_sides: list[int]
+    """The least and the greatest longer side at which it matters little whether an image is a photo or a survey."""
+    photo_aspects: list[float]
+    """The longer sides over the shorter ones by which a new image looks like a whole photo."""
     tile: list[int]
     """The width and the height of a training crop."""
     largest_object: float

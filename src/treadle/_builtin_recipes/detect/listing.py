@@ -244,7 +244,7 @@ def _without_unlabelled_test(images: list[LabelledImage], folder: DataFolder) ->
 def _scene(image: LabelledImage, folder: DataFolder) -> Scene:
     name = image.name or name_within(image.path, folder.root)
     scene = Scene(name, image.path, tuple(image.boxes), image_id=image.image_id, split=image.split, group=image.group)
-    return replace(scene, frame_kind=image.frame_kind)
+    return replace(scene, frame_kind=image.frame_kind, has_poses=image.has_poses)
 
 
 def _with_tables(scenes: list[Scene], folder: DataFolder) -> list[Scene]:

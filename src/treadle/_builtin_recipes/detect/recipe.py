@@ -24,6 +24,7 @@ from .dataset import Crops, Item, SceneReader, Wholes, collate_crops, collate_wh
 from .explainer import DetectExplainer
 from .facts import DetectFacts
 from .folds import DetectFolds
+from .framing import check_framing
 from .listing import list_scenes, scenes_to_predict
 from .network import Detector
 from .objective import Objective
@@ -31,7 +32,7 @@ from .outputs import DetectionWriter
 from .scene import Scene
 from .scores import describe_metrics, detection_metrics
 from .settings import DetectSettings
-from .sizing import check_larger_images, learn_sizes
+from .sizing import learn_sizes
 from .strips import cut_into_strips
 from .threshold import ThresholdTuning
 from .video import DetectVideo
@@ -108,6 +109,7 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
         if augment:
             width, height = self.facts["tile"]
             return Crops(samples, self._reader(), (width, height), self.settings)
+        check_framing(samples, self.facts, self.settings)
         return Wholes(samples, self._reader())
 
     def loader_options(self, dataset: object, options: dict[str, Any]) -> dict[str, Any]:
@@ -159,11 +161,9 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
         return spec._replace(typical_sizes={"height": height, "width": width}, size_multiple=MapNetwork.SIZE_MULTIPLE)
 
     def unlabelled(self, inputs: Sequence[Path]) -> Wholes:
-        scenes = self.usable_samples(scenes_to_predict(inputs, self.settings, self.report_files))
-        reader = self._reader()
-        if note := check_larger_images({s.image: reader.size(s) for s in scenes}, self.facts, self.settings):
-            self.say(note)
-        return Wholes(scenes, reader)
+        scenes = scenes_to_predict(inputs, self.settings, self.report_files)
+        check_framing(scenes, self.facts, self.settings)
+        return Wholes(self.usable_samples(scenes), self._reader())
 
     def prediction_writer(self, out: Path) -> DetectionWriter:
         return DetectionWriter(self, out)

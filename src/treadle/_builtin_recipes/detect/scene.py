@@ -29,6 +29,8 @@ class Scene(Sample):
     """Its id in a COCO file."""
     region: tuple[int, int, int, int] | None = None
     """The part of the image that belongs to this sample, if a lone image was cut into splits."""
+    has_poses: bool = field(default=False, compare=False)
+    """Whether it is from a project of animals' poses, whose points its boxes are drawn around."""
 
     rarest_class: str | None = field(default=None, compare=False)
     """Of its classes, the one in the fewest images. It is empty for background, and `None` if there is one class."""

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.errors import DataError
 from treadle.vision.networks import MapNetwork
 from treadle.vision.warp import Size
 
 from .facts import DetectFacts
+from .framing import are_surveys, learn_framing
 from .scene import Scene
 from .settings import DetectSettings
 
@@ -27,9 +27,6 @@ _SMALL_PERCENTILE = 25
 _LARGE_PERCENTILE = 98
 _MIN_OBJECTS_OF_CLASS = 10
 _MAX_OVERLAP = 512
-_MUCH_LARGER = 2
-_MAX_PHOTO_SIDE = 8192
-_SURVEY_SUFFIXES = (".tif", ".tiff", ".gtif", ".jp2")
 
 
 def scale_for(size: Size, facts: DetectFacts, settings: DetectSettings) -> float:
@@ -40,47 +37,25 @@ def scale_for(size: Size, facts: DetectFacts, settings: DetectSettings) -> float
     return long_side / max(size) if long_side else facts["scale"]
 
 
-def check_larger_images(sizes: Mapping[Path, Size], facts: DetectFacts, settings: DetectSettings) -> str | None:
-    """Return a note if images that are much larger than the training images will be shrunk, as sharper photos.
-
-    Raise if one looks like a survey, whose objects that would lose.
-    """
-    if settings.scale or settings.long_side or not facts["input_size"]:
-        return None
-    typical_side = facts["input_size"] / facts["scale"]
-    larger = [path for path, size in sizes.items() if max(size) > _MUCH_LARGER * typical_side]
-    if not larger:
-        return None
-    as_survey = f"If it shows more objects of the same size in pixels, give scale={facts['scale']:.3g}."
-    for path in larger:
-        if path.suffix.lower() in _SURVEY_SUFFIXES or max(sizes[path]) > _MAX_PHOTO_SIDE:
-            raise DataError(
-                f"{path} is {max(sizes[path]):,} pixels long, and the training images were {typical_side:,.0f}. "
-                f"{as_survey} If it shows such a scene in more detail, give long_side={facts['input_size']}."
-            )
-    return (
-        f"{len(larger):,} image(s) are much larger than the training images, and are shrunk as sharper photos. "
-        f"The first is {larger[0]}. {as_survey}"
-    )
-
-
 def learn_sizes(scenes: Sequence[Scene], sizes: Mapping[Path, Size], settings: DetectSettings) -> DetectFacts:
     """Return the facts on the scale, the crops and the tiles. `sizes` has the width and height of each scene's file.
 
     A photo is resized to one longer side, so a sharper copy of it gives the same result. A survey keeps its scale.
     """
-    has_animals = any(scene.frame_kind for scene in scenes)
+    has_animals = any(scene.has_poses for scene in scenes)
     object_size = settings.object_size or (_ANIMAL_SIZE if has_animals else _OBJECT_SIZE)
     typical_side = float(np.median([max(sizes[scene.image]) for scene in scenes]))
     needed_side = object_size / _small_object(scenes, {path: 1 / max(sizes[path]) for path in sizes})
     long_side = min(max(needed_side, min(_MIN_LONG_SIDE, typical_side)), _MAX_ENLARGEMENT * typical_side)
     facts: DetectFacts = {"input_size": settings.long_side or max(round(long_side / _UNIT), 1) * _UNIT}
     facts["scale"] = facts["input_size"] / typical_side
-    is_survey = long_side > _MAX_LONG_SIDE or any(path.suffix.lower() in _SURVEY_SUFFIXES for path in sizes)
+    is_survey = long_side > _MAX_LONG_SIDE or are_surveys(scenes, sizes)
     if settings.scale or (is_survey and not settings.long_side):
         needed_scale = object_size / _small_object(scenes, dict.fromkeys(sizes, 1.0))
         scale = min(max(needed_scale, min(_MIN_LONG_SIDE / typical_side, 1)), _MAX_ENLARGEMENT)
         facts = {"input_size": 0, "scale": settings.scale or float(f"{scale:.2g}")}
+    facts["typical_side"] = round(typical_side)
+    facts |= learn_framing(scenes, sizes, keeps_scale=not facts["input_size"])
 
     scales = {path: scale_for(size, facts, settings) for path, size in sizes.items()}
     typical_size = np.median([np.multiply(size, scales[path]) for path, size in sizes.items()], axis=0)

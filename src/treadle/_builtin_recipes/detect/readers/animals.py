@@ -59,7 +59,7 @@ def _images(path: Path, poses: Poses, split: str | None, folder: DataFolder) -> 
             least_side = min(box.bounds[2] - box.bounds[0] for box in boxes)
             regions = animal_boxes(unconfirmed, least_side).tolist()
             boxes += [LabelledBox(_CLASS, tuple(bounds), "difficult") for bounds in regions]
-        image = LabelledImage(frame.image, path, boxes, frame.size, split, frame.video)
+        image = LabelledImage(frame.image, path, boxes, frame.size, split, frame.video, has_poses=True)
         image.frame_kind = "labelled" if boxes else "empty"
         images.append(image)
     return images

@@ -39,6 +39,7 @@ class LabelledImage:
         image_id: Its id in a COCO file.
         name: Its name as a sample, if that is not its path within the data.
         frame_kind: As a `Sample`'s. Its reader has then settled its split and its group.
+        has_poses: As a `Scene`'s.
     """
 
     path: Path
@@ -51,6 +52,7 @@ class LabelledImage:
     image_id: int | str | None = None
     name: str | None = None
     frame_kind: Literal["labelled", "empty"] | None = None
+    has_poses: bool = False
 
 
 @dataclass
