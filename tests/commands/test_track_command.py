@@ -12,8 +12,10 @@ import pandas as pd
 import pytest
 import sleap_io
 import torch
+from PIL import Image
 from support import paths, processes
 from support.photos import command, command_in_child
+from support.scenes import save, train
 from support.shapes import coco_shapes, shapes
 from support.videos import cut_short, killed, noisy, with_display_matrix, write_lossless, write_video
 
@@ -285,6 +287,92 @@ def test_a_phone_s_video_is_tracked_upright_and_at_its_true_times(run, detect):
     assert [row["seconds"] for row in table("out/phone-tracks.csv")] == ["0.0", "0.033", "0.9"]
 
 
+def frame_folder(folder, numbers=range(8, 14)):
+    return [save(f"{folder}/t{number}.png", shapes(0, share=1)[0] + np.uint8(number)) for number in numbers]
+
+
+def test_a_folder_of_frames_gives_the_tracks_of_a_video_of_them(run, detect):
+    files = frame_folder("frames/clip")
+    write_lossless("clip.mp4", [np.asarray(Image.open(file)) for file in files])
+    more = ["--subjects", 2, "--keypoints", KEYPOINTS, "--reid", REID, "--video", *ANY_BOX]
+    run("track", detect, "clip.mp4", "--out", "video", *more)
+    run("track", detect, "frames/clip", "--fps", 25, "--out", "out", *more)
+    assert len(table()) == 12
+    assert table() == table("video/clip-tracks.csv")
+    labels = sleap_io.load_slp("out/clip-tracks.slp")
+    assert labels.video.filename == [str(file.absolute()) for file in files]
+    np.testing.assert_array_equal(labels[2].image, Image.open(files[2]))
+
+
+def test_a_killed_folder_of_frames_resumes_unless_a_frame_or_the_rate_changes(run, refused, detect):
+    frame_folder("clip")
+    arguments = ["track", detect, "clip", "--subjects", 2, *ANY_BOX, "--fps", 2, "--out"]
+    run(*arguments, "unbroken")
+    assert processes.call(killed, staging.__name__, "write_atomically", 3, *arguments, "out") == -signal.SIGKILL
+    assert "Resuming clip after" in run(*arguments, "out")
+    assert contents("out") == contents("unbroken")
+    assert "already" in run(*arguments, "out")
+    frame_folder("clip", [10])
+    assert "already" not in run(*arguments, "out")
+    assert "already" not in run(*arguments, "out", "--fps", 4)
+    frame_folder("other/clip")
+    assert "has the tracks of" in refused("track", detect, "other", "--fps", 2, "--out", "out")
+
+
+def test_mot_sequences_have_their_own_names_and_rates(run, detect):
+    for name, rate in (("MOT17-02", 10), ("MOT17-04", 4)):
+        frame_folder(f"train/{name}/img1", [1, 2])
+        Path("train", name, "seqinfo.ini").write_bytes(b"[Sequence]\r\nframeRate=%d\r\nseqLength=2\r\n" % rate)
+    run("track", detect, "train", "--subjects", 1, "--out", "out", *ANY_BOX)
+    assert [table(f"out/MOT17-0{number}-tracks.csv")[1]["seconds"] for number in (2, 4)] == ["0.1", "0.25"]
+
+
+def test_a_microscope_s_16_bit_time_lapse_is_read_as_predict_reads_it(run, refused, detect):
+    coco_shapes(6)
+    for file in [*Path("data/images").iterdir(), *frame_folder("clip")]:
+        save(file, np.asarray(Image.open(file))[..., 0].astype(np.uint16) * 8)
+    run(*train("detect", "epochs=12", "validate_every=12", "width=16", "lr=0.01", "batch_size=2"))
+    run("predict", "run", "clip/t8.png", "--out", "boxes", *ANY_BOX)
+    run("track", "run", "clip", "--fps", 0.01, "--subjects", 1, "--video", "--out", "out", *ANY_BOX)
+    assert table()[0]["confidence"] == table("boxes/predictions.csv")[0]["confidence"]
+    assert table()[-1]["seconds"] == "500.0"
+    *_, last = Video(Path("out/clip-tracks.mp4")).frames()
+    assert last.seconds == pytest.approx(0.5)
+    assert np.percentile(last.pixels, 95) > 150
+    assert "of the type uint16" in refused("track", detect, "clip", "--fps", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "cause"),
+    [
+        ("t9_mask.png", (96, 64), "t9_mask.png follows t9.png"),
+        ("t9.jpg", (96, 64), "not one sequence"),
+        ("t14.png", (64, 64), "is 64 x 64, and t8.png is 96 x 64"),
+        ("t16.png", (96, 64), "missing after t13.png"),
+    ],
+)
+def test_a_folder_that_is_no_whole_sequence_fails(refused, name, size, cause):
+    two_subjects()
+    frame_folder("clip")
+    save(f"clip/{name}", shapes(0, size)[0])
+    assert cause in refused("track", "boxes.txt", "clip", "--fps", 1)
+
+
+def test_channels_are_no_frames_and_times_of_day_are(run, refused):
+    two_subjects()
+    for number in range(6):
+        save(f"channels/t{number // 2}_c{number % 2}.png", shapes(0)[0])
+        save(f"clip/cam1_2024-05-01_1{number // 2}-{number % 2 * 3}0-00.png", shapes(0)[0])
+    assert "t1_c0.png follows t0_c1.png" in refused("track", "boxes.txt", "channels", "--fps", 1)
+    assert "such as --fps 25" in refused("track", "boxes.txt", "clip")
+    assert "6 frame(s)" in run("track", "boxes.txt", "clip", "--fps", 1)
+
+
+def test_the_truth_of_a_longer_video_gives_no_score(refused):
+    Path("truth.txt").write_text("1,1,4,8,20,30,1\n9,1,4,8,20,30,1")
+    assert "has 9 frames, and clip.mp4 only 6" in refused(*two_subjects(), "--truth", "truth.txt")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -301,6 +389,8 @@ def test_a_phone_s_video_is_tracked_upright_and_at_its_true_times(run, detect):
         (["boxes.txt", "--truth", "gone.txt"], "gone.txt"),
         (["boxes.txt", "--class", "cat"], "no class"),
         (["boxes.txt", "confidence=0.95"], "The highest is 0.9"),
+        (["boxes.txt", "clip.mp4", "--fps", "5"], "has its own times"),
+        (["boxes.txt", "--fps", "nan"], "Invalid value for '--fps'"),
         (["boxes.txt", "epochs=3"], "takes confidence"),
         (["boxes.txt", "devices=2"], "one process"),
         (["boxes.txt", "--out", "tracks.csv"], "must be a folder"),

@@ -27,7 +27,7 @@ def track(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A detect run, or a MOT file of detections.")],
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="VIDEO key=value", help="Videos or their folders, and settings such as confidence=0.4."),
+        typer.Argument(metavar="VIDEO key=value", help="Videos, folders of videos or frames, and settings."),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="By default RUN/tracks.")] = None,
     subjects: Annotated[
@@ -38,6 +38,9 @@ def track(
     ] = None,
     keypoints: Annotated[Path | None, typer.Option(metavar="RUN", help="A run that gives each one's pose.")] = None,
     reid: Annotated[Path | None, typer.Option(metavar="RUN", help="A run that tells them apart by looks.")] = None,
+    fps: Annotated[
+        float | None, typer.Option(metavar="RATE", min=1e-6, max=1e6, help="The frames a second of a folder of frames.")
+    ] = None,
     draws: Annotated[bool, typer.Option("--video", help="Also write a video of the results.")] = False,
     truths: Annotated[
         list[Path] | None,
@@ -63,7 +66,7 @@ def track(
     from treadle._commands import tracking
     from treadle._commands.tracking_detectors import FileDetector
 
-    options = tracking.TrackOptions(out, subjects, classes or [], truths or [], draws)
+    options = tracking.TrackOptions(out, subjects, classes or [], truths or [], draws, fps)
     stdout = sys.stdout
     if as_json:
         guard_stream(stdout).waits_for_reader = True

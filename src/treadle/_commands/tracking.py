@@ -1,6 +1,7 @@
 """`treadle track`: following the subjects of videos, a stretch of frames at a time, so that a kill loses little."""
 
 import hashlib
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -28,6 +29,8 @@ from treadle._tracking.table import CENTRE, Skeleton
 from treadle._tracking.tracker import Detections, Tracker, TrackerSettings
 from treadle._tracking.truth import Truth
 from treadle._version import __version__
+from treadle._vision.video.containers import require_pyav
+from treadle._vision.video.frame_folders import MOT_FOLDER, FrameFolder, frame_folders_at
 from treadle._vision.video.reading import Frame, Video
 from treadle.errors import DataError, SettingError, did_you_mean, warn
 
@@ -41,6 +44,7 @@ class TrackOptions:
     classes: Sequence[str]
     truths: Sequence[Path]
     draws: bool
+    fps: float | None
 
 
 class Follower:
@@ -60,6 +64,8 @@ class Follower:
         reid: VideoModel | None,
         options: TrackOptions,
     ) -> None:
+        if reid and not reid.takes_rgb:
+            raise SettingError("--reid needs a run that was trained on 8-bit RGB or grey images.")
         self.detector = RunDetector(source) if isinstance(source, VideoModel) else source
         self.models = [model for model in (source, keypoints, reid) if isinstance(model, VideoModel)]
         self._keypoints = keypoints
@@ -94,7 +100,10 @@ class Follower:
         parts = [__version__, np.__version__, settings, self._labels, files.names]
         parts += [model.identity([]) for model in self.models]
         paths = [self.detector.path] if isinstance(self.detector, FileDetector) else []
-        if files.video:
+        if isinstance(files.video, FrameFolder):
+            parts.append(files.video.fps)
+            paths += files.video.files
+        elif files.video:
             parts.append(version("av"))
             paths.append(files.video.path)
         parts += [*(path.absolute() for path in paths), stamps_digest(paths)]
@@ -149,6 +158,10 @@ def track(
 ) -> None:
     """Track each video, and print its scores if there is a truth. `show` gets the counts and the scores of all."""
     videos = _find_videos(inputs)
+    if options.fps and not any(path.is_dir() for path in videos):
+        raise SettingError("--fps is for a folder of frames. A video has its own times.")
+    if options.draws:
+        require_pyav("--video")
     paths = videos
     if isinstance(follower.detector, FileDetector):
         if len(videos) > 1:
@@ -160,10 +173,10 @@ def track(
         path: Truth(file, path, follower.skeleton, follower.detector.box_size)
         for path, file in zip(paths, options.truths, strict=False)
     }
-    opened = _open(videos, follower.models)
+    opened = _open(videos, follower.models, options.fps)
     all_files = {
         path: TrackFiles(options.out, name, path, opened.get(path), follower.skeleton, draws=options.draws)
-        for path, name in zip(paths, output_names(paths), strict=True)
+        for path, name in zip(paths, output_names(list(map(_named_path, paths))), strict=True)
         if path in opened or not videos
     }
     for files in all_files.values():
@@ -182,7 +195,10 @@ def track(
         totals.update(frames=summary.frames, tracks=summary.tracks)
         if truth := truths.get(path):
             if files.video and max(truth.frames) >= summary.frames:
-                warn(f"{truth.path} has {max(truth.frames) + 1:,} frames, and {path} only {summary.frames:,}.")
+                lengths = f"{truth.path} has {max(truth.frames) + 1:,} frames, and {path} only {summary.frames:,}."
+                if not summary.damage:
+                    raise DataError(f"{lengths} Give each video's own --truth, in their order. The tracks are written.")
+                warn(lengths)
             tallies[files.name] = truth.tally(files.published_frames())
     show({**totals, **_print_scores(tallies)} if tallies else dict(totals))
     report_damage(damage, skip_bad=follower.detector.skip_bad)
@@ -193,15 +209,27 @@ def _find_videos(inputs: Sequence[str]) -> list[Path]:
     for path in map(Path, without_earlier_outputs(inputs)):
         if not path.exists():
             raise DataError(f"{path} does not exist.")
-        if not (found := videos_at(path)):
-            raise DataError(f"{path} is not a video, or a folder with videos. To track images, make them a video.")
+        if not (found := videos_at(path) or frame_folders_at(path)):
+            raise DataError(f"{path} is not a video, or a folder with videos or with the frames of one as images.")
         videos += found
     return without_repeats(videos)
 
 
-def _open(paths: Sequence[Path], models: Sequence[VideoModel]) -> dict[Path, Video]:
+def _named_path(path: Path) -> Path:
+    """Return a file's path whose stem names the outputs. Each of MOTChallenge's sequences has a folder `img1`."""
+    if not path.is_dir():
+        return path
+    folder = Path(os.path.normpath(path.absolute()))
+    return Path(f"{folder.parent if folder.name == MOT_FOLDER else folder}.frames")
+
+
+def _open(paths: Sequence[Path], models: Sequence[VideoModel], fps: float | None) -> dict[Path, Video]:
     """The first model's `skip_bad` says whether to go on without a video that cannot be used."""
-    videos = open_videos(paths, models[0]) if models else [Video(path) for path in paths]
+
+    def open_video(path: Path) -> Video:
+        return FrameFolder(path, fps) if path.is_dir() else Video(path)
+
+    videos = open_videos(paths, models[0], open_video) if models else list(map(open_video, paths))
     for model, video in product(models[1:], videos):
         model.check(video)
     return {video.path: video for video in videos}

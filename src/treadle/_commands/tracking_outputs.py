@@ -41,7 +41,7 @@ class TrackFiles:
     Args:
         folder: The command's `--out`.
         name: What the files' names begin with.
-        source: The video's file, or else that of the detections.
+        source: The video's file or folder, or else the file of detections.
         video: None if there is only a file of detections.
         skeleton: That of the subjects.
         draws: Whether to write a video of the results.
@@ -72,7 +72,7 @@ class TrackFiles:
         self.staging.require_room(self.names)
         folder = self.staging.folder
         other = read_optional_json(folder / self._summary).get("source", "")
-        if Path(other).is_file() and not self.source.samefile(other):
+        if other and Path(other).exists() and not self.source.samefile(other):
             raise SettingError(
                 f"{folder / self.table} has the tracks of {other}, and those of {self.source} would replace them. "
                 "Name another --out, or both in one command."
@@ -116,7 +116,7 @@ class TrackFiles:
                 deeplabcut.write(file, table.with_empty_frames(frames(), num_frames), num_tracks, self._skeleton.joints)
         if video:
             with reporting_write_errors(staged / self._sleap), (staged / self._sleap).open("w+b") as file:
-                sleap.write(file, frames(), num_tracks, self._skeleton, video.path.absolute())
+                sleap.write(file, frames(), num_tracks, self._skeleton, video)
                 sync_file(file)
         if video and self._draws:
             with atomic_write(staged / self._drawn) as file:

@@ -1,5 +1,6 @@
 """The video of the results: each subject's box, id, trail and pose, in its track's colour."""
 
+import copy
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import IO
@@ -14,6 +15,7 @@ from treadle._vision.video.captions import with_caption
 from treadle._vision.video.reading import Video
 from treadle._vision.video.writing import VideoWriter
 
+_TIME_LAPSE_FPS = 10
 _TRAIL_FRAMES = 40
 _MIN_JOINT_CONFIDENCE = 0.05
 _MIN_POSE_MARGIN = 16
@@ -23,14 +25,17 @@ _BLACK = (0, 0, 0)
 
 def write_video(file: IO[bytes], video: Video, frames: Iterable[TableFrame | None], skeleton: Skeleton) -> None:
     recent: deque[TableFrame | None] = deque(maxlen=_TRAIL_FRAMES)
-    with VideoWriter(file, video) as writer:
+    shown = copy.copy(video)
+    shown.fps = video.fps if video.fps >= 1 else _TIME_LAPSE_FPS
+    speed = shown.fps / video.fps
+    with VideoWriter(file, shown) as writer:
         for frame, subjects in zip(video.frames(), frames, strict=True):
             recent.append(subjects)
             picture = writer.picture(frame)
             _draw_trails(picture, filter(None, recent), writer.scale)
             if subjects:
                 _draw_subjects(picture, subjects, skeleton, writer.scale)
-            writer.write(with_caption(picture, frame), frame.seconds)
+            writer.write(with_caption(picture, frame), frame.seconds / speed)
 
 
 def _draw_trails(picture: np.ndarray, frames: Iterable[TableFrame], scale: float) -> None:

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import IO
 
 import h5py
 import numpy as np
 
 from treadle._tracking.table import Skeleton, TableFrame, track_name
+from treadle._vision.video.frame_folders import FrameFolder
+from treadle._vision.video.reading import Video
 
 _FORMAT = 1.2
 _PREDICTED = 1
@@ -35,15 +36,14 @@ _POINT = np.dtype([("x", "f8"), ("y", "f8"), ("visible", "?"), ("complete", "?")
 _PREDICTED_POINT = np.dtype([*_POINT.descr, ("score", "f8")])
 
 
-def write(stream: IO[bytes], frames: Iterator[TableFrame], num_tracks: int, skeleton: Skeleton, video: Path) -> None:
+def write(stream: IO[bytes], frames: Iterator[TableFrame], num_tracks: int, skeleton: Skeleton, video: Video) -> None:
     """Write the frames that have subjects to a file that can also be read. Equal tracks give equal bytes."""
     first_frames: dict[int, int] = {}
     with h5py.File(stream, "w") as file:
         metadata = file.create_group("metadata")
         metadata.attrs["format_id"] = _FORMAT
         metadata.attrs["json"] = _as_json(_metadata(skeleton))
-        backend = {"filename": str(video), "grayscale": None, "bgr": True, "dataset": "", "input_format": ""}
-        file["videos_json"] = [_as_json({"backend": backend})]
+        file["videos_json"] = [_as_json({"backend": _backend(video)})]
         file["suggestions_json"] = np.zeros(0)
         file["points"] = np.zeros(0, _POINT)
         for name, dtype in {"frames": _FRAME, "instances": _INSTANCE, "pred_points": _PREDICTED_POINT}.items():
@@ -54,6 +54,14 @@ def write(stream: IO[bytes], frames: Iterator[TableFrame], num_tracks: int, skel
                 for track in frame.ids.tolist():
                     first_frames.setdefault(track, frame.number)
         file["tracks_json"] = [_as_json([first_frames[track], track_name(track)]) for track in range(1, num_tracks + 1)]
+
+
+def _backend(video: Video) -> dict[str, object]:
+    """Return what tells SLEAP where the frames are."""
+    if isinstance(video, FrameFolder):
+        names = [str(file.absolute()) for file in video.files]
+        return {"filename": names[0], "filenames": names, "grayscale": None}
+    return {"filename": str(video.path.absolute()), "grayscale": None, "bgr": True, "dataset": "", "input_format": ""}
 
 
 def _append_frames(file: h5py.File, frames: Sequence[TableFrame]) -> None:
