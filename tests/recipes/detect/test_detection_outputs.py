@@ -45,6 +45,7 @@ def predict(labels_format, detections=DETECTIONS, inputs="data", out="out", fact
     if not Path(inputs).exists():
         images(*(f"{inputs}/{name}" for name in NAMES))
     stored = {"classes": CLASSES, "class_ids": [2, 5], "format": labels_format, "input_size": 64, "scale": 0.32}
+    stored |= {"typical_side": 200, "usual_sides": [0, 500], "photo_aspects": [2]}
     stored |= learn_bands([next(Path("data").glob("*.png"))])
     recipe = Detect(DetectSettings(confidence=0.5, **settings), stored | (facts or {}))
     tensors = [torch.as_tensor(rows, dtype=torch.float32).reshape(-1, 6) for rows in detections]
