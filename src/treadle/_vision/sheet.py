@@ -110,7 +110,7 @@ def _lay_out_key(names: Sequence[str], font: _Font, *, top: int, width: int) -> 
     return positions
 
 
-def _wrapped(caption: str, font: _Font, width: int) -> list[str]:
+def _wrapped(caption: str, font: _Font, width: float) -> list[str]:
     """Return a caption's lines, broken at spaces where there are any."""
     lines: list[str] = []
     rest = one_line(caption)
