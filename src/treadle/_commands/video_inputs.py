@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from treadle._commands.console import say
@@ -56,13 +56,13 @@ def without_repeats(paths: Iterable[Path]) -> list[Path]:
     return list(distinct.values())
 
 
-def open_videos(paths: Sequence[Path], model: VideoModel) -> list[Video]:
+def open_videos(paths: Sequence[Path], model: VideoModel, open_video: Callable[[Path], Video] = Video) -> list[Video]:
     """Return the videos that the model can take. Any other is an error, unless `skip_bad` is set."""
     videos = []
     problems = []
     for path in paths:
         try:
-            video = Video(path)
+            video = open_video(path)
             model.check(video)
             videos.append(video)
         except DataError as error:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.image.recipe import ImageRecipe
 from treadle._recipes.image.video_predictor import VideoPredictor
 from treadle._vision.cache import LastImageCache
+from treadle._vision.video.frame_folders import FrameFolder
 from treadle._vision.video.frame_paths import Bounds, frame_path, holding
 from treadle._vision.video.reading import Frame, Video
 from treadle.errors import SettingError
@@ -62,18 +64,15 @@ class VideoModel:
             recipe = job.recipe
             if not isinstance(recipe, ImageRecipe) or recipe.VideoPredictor is None:
                 raise SettingError(f"{run.folder} is a run of {config.recipe}, which takes no video.")
-            if job.facts.get("value_type", "uint8") != "uint8" or job.facts.get("bands", 3) != 3:
-                kind = job.facts.get("value_type", "another type")
-                raise SettingError(
-                    f"A video's frames are 8-bit RGB, and {run.folder} was trained on images of "
-                    f"{kind}{recipe.describe_bands()}. Predict images like those."
-                )
             recipe.cache = LastImageCache()
             self._predictors.append(recipe.VideoPredictor(recipe))
         self.job = self._members[0].job
         """It speaks for an ensemble, as do `recipe` and `predictor`."""
         self.predictor = self._predictors[0]
         self.recipe = self.predictor.recipe
+        self.takes_rgb = self.job.facts.get("value_type", "uint8") == "uint8" and self.job.facts.get("bands", 3) == 3
+        """Otherwise it takes only a `FrameFolder`, whose files it reads itself."""
+        self._folder = run.folder
 
     def identity(self, sources: Iterable[object]) -> str:
         """Return a hash of the weights, the settings and `sources`, in which a path stands for its size and times."""
@@ -83,19 +82,28 @@ class VideoModel:
 
     def check(self, video: Video) -> None:
         """Raise a `DataError` if the video's first frame is unlike the training images, as colour is to grey."""
+        if isinstance(video, FrameFolder):
+            self.predictor.dataset(video.files[:1])[0]
+            return
+        if not self.takes_rgb:
+            kind = self.job.facts.get("value_type", "another type")
+            raise SettingError(
+                f"A video's frames are 8-bit RGB, and {self._folder} was trained on images of "
+                f"{kind}{self.recipe.describe_bands()}. Predict images like those."
+            )
         for frame in islice(video.frames(), 1):
             with holding(video.path, [frame]):
                 self.predictor.dataset([frame_path(video.path, frame.index)])[0]
 
     def predict(self, video: Video, frames: Sequence[Frame]) -> list[Any]:
         """Return each frame's prediction."""
-        paths = [frame_path(video.path, frame.index) for frame in frames]
+        paths = [self._path_of(video, frame) for frame in frames]
         with holding(video.path, frames):
             return self._predict(lambda predictor: predictor.dataset(paths), len(paths))
 
     def predict_boxes(self, video: Video, boxes: Sequence[tuple[Frame, Bounds]]) -> list[Any]:
         """Return each box's prediction: a pose in the frame's pixels for `keypoints`, an embedding for `reid`."""
-        paths = [frame_path(video.path, frame.index) for frame, _ in boxes]
+        paths = [self._path_of(video, frame) for frame, _ in boxes]
         all_bounds = [bounds for _, bounds in boxes]
         with holding(video.path, [frame for frame, _ in boxes]):
             return self._predict(lambda predictor: predictor.box_dataset(paths, all_bounds), len(paths))
@@ -103,6 +111,11 @@ class VideoModel:
     def predict_dataset(self, dataset: SizedDataset) -> Any:
         """Return the predictions for a data set that `recipe` has made."""
         return self._mean_prediction([dataset] * len(self._members))
+
+    def _path_of(self, video: Video, frame: Frame) -> Path:
+        if isinstance(video, FrameFolder) and not self.takes_rgb:
+            return video.files[frame.index]
+        return frame_path(video.path, frame.index)
 
     def _predict(self, make_dataset: Callable[[VideoPredictor], SizedDataset], count: int) -> list[Any]:
         if not count:

@@ -28,6 +28,7 @@ from treadle._builtin_recipes.detect.strips import cut_into_strips
 from treadle._builtin_recipes.detect.suppression import detections_in
 from treadle._builtin_recipes.detect.tensors import true_boxes
 from treadle._cli.main import app
+from treadle._recipes.image.settings import fitted_to
 from treadle.errors import DataError
 from treadle.vision import warp
 
@@ -219,7 +220,7 @@ def test_a_lone_images_budget_counts_its_crops():
     coco_shapes(1, size=(640, 640))
     recipe, sets = read(scale=1, image_size=64)
     assert len(sets["train"]) == pytest.approx(100 * (1 - recipe.settings.val_share), abs=5)
-    settings = recipe.settings.model_copy(update={"epochs": "auto"}).fitted_to(len(sets["train"]))
+    settings = fitted_to(recipe.settings.model_copy(update={"epochs": "auto"}), len(sets["train"]))
     assert settings.epochs * len(sets["train"]) == pytest.approx(settings.EFFORTS["balanced"].total_samples, rel=0.02)
 
 

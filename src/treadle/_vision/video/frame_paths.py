@@ -85,7 +85,10 @@ def crop_path(frame: Path, bounds: Bounds) -> Path:
 
 def is_frame(path: Path) -> bool:
     """Return whether a path is one of `frame_path` or `crop_path`, or is a frame within an HDF5 file."""
-    return (_NAME.fullmatch(path.name) is not None and is_video(path.parent)) or is_stored_frame(path)
+    name = _NAME.fullmatch(path.name)
+    if name and (is_video(path.parent) or (path.parent, int(name[1])) in _readers.held):
+        return True
+    return is_stored_frame(path)
 
 
 def file_of(path: Path) -> Path:
@@ -109,9 +112,10 @@ def frame_size(path: Path) -> tuple[int, int]:
     """Return the width and the height of a frame or a crop."""
     if is_stored_frame(path):
         return stored_frame_size(path)
-    _, *bounds = _numbers_in(path)
+    index, *bounds = _numbers_in(path)
     if not bounds:
-        return _video_at(path.parent).size
+        held = _readers.held.get((path.parent, index))
+        return _video_at(path.parent).size if held is None else (held.shape[1], held.shape[0])
     left, top, right, bottom = bounds
     return right - left, bottom - top
 
