@@ -29,6 +29,7 @@ from treadle.errors import SettingError, did_you_mean
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 _PATH_KEYS = ("data", "init_from", "from_checkpoint", "cache_dir", "gallery", "centres", "labels")
+_PATH_LIST_KEYS = ("dictionary",)
 _SETTLED_AT_THE_START = ("precision", "epochs", "validate_every", "views", "monitor")
 _MAX_FILE_BYTES = 100_000
 _MAX_VALUE_CHARACTERS = 80
@@ -220,16 +221,20 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     for number, line in enumerate(text.split("\n"), 1):
         key = line.partition(":")[0].strip(" \"'")
         locations.setdefault(key, f"{path}, line {number}: ")
-    for key in _PATH_KEYS:  # a path in a file is taken from that file's folder, if it leads anywhere from there
-        if not isinstance(values.get(key), str):
-            continue
-        if url := _url_setting(key, values[key]):
-            values[key] = url
-        else:
-            beside_file = path.parent / _expand_user(values[key])
-            if _exists(beside_file):
-                values[key] = str(beside_file)
+    for key in (*_PATH_KEYS, *_PATH_LIST_KEYS):
+        if key in values:
+            values[key] = _path_from(path.parent, key, values[key])
     return {str(key): value for key, value in values.items()}, locations
+
+
+def _path_from(folder: Path, key: str, value: object) -> object:
+    """Return a setting's path, or list of paths, as taken from a folder, if it leads anywhere from there."""
+    if isinstance(value, list):
+        return [_path_from(folder, key, item) for item in value]
+    if not isinstance(value, str):
+        return value
+    in_folder = folder / _expand_user(value)
+    return _url_setting(key, value) or (str(in_folder) if _exists(in_folder) else value)
 
 
 def check_url_setting(key: str, text: str) -> None:

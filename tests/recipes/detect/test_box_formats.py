@@ -474,10 +474,10 @@ def test_a_converted_copy_is_passed_over_and_other_labels_must_be_chosen():
     voc("data/a.xml", voc_object())
     assert listed().boxes == {"a.png": CAT}
     voc("data/a.xml", voc_object(), voc_object())
-    with pytest.raises(DataError, match=r"labels='\*\.xml'"):
+    with pytest.raises(DataError, match=r"label_files='\*\.xml'"):
         listed()
-    assert listed(labels="*.xml").boxes == {"a.png": CAT * 2}
-    assert listed(labels="*.txt").format == "YOLO"
+    assert listed(label_files="*.xml").boxes == {"a.png": CAT * 2}
+    assert listed(label_files="*.txt").format == "YOLO"
 
 
 def test_a_broken_image_is_listed_for_the_recipe_to_report():

@@ -14,6 +14,7 @@ from support.series import read, series
 from support.subjects import table
 
 from treadle._builtin_recipes.timeseries.recipe import Timeseries
+from treadle._commands.config import for_training
 from treadle.errors import DataError, SettingError
 
 NAMES = {220045: "Heart Rate", 220179: "Pressure"}
@@ -251,6 +252,14 @@ def test_dictionaries_that_disagree_are_refused_until_one_is_named():
         read()
     shutil.move("data/d_items.csv", "items.csv")
     assert variables(dictionary="items.csv") == ["Heart Rate", "Pressure", "age", "gender"]
+
+
+@pytest.mark.parametrize("given", ["items.csv", "[items.csv]"])
+def test_a_dictionary_in_a_file_of_settings_is_found_beside_that_file(given):
+    Path("study").mkdir()
+    Path("study/items.csv").touch()
+    Path("study/job.yaml").write_text(f"recipe: timeseries\ndictionary: {given}\n")
+    assert for_training("study/job.yaml", "data", {}).settings.dictionary == ("study/items.csv",)
 
 
 def test_a_table_that_explains_names_renames_nothing():

@@ -12,9 +12,9 @@ BoxLayout = Literal["xyxy", "xywh", "cxcywh", "yxyx"]
 class BoxLabelSettings(TableSettings):
     """A mixin, named before `MapSettings` among the base classes."""
 
-    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels", "box_layout", "box_units")
+    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("label_files", "box_layout", "box_units")
 
-    labels: str | None = setting(None, "A pattern for the label files, such as *.xml, if there are several kinds.")
+    label_files: str | None = setting(None, "A pattern for the label files, such as *.xml, if there are several kinds.")
     classes: tuple[str, ...] | None = setting(
         None, "The classes to keep; or names for 0, 1, 2..., if the labels have only numbers.", "fixed"
     )

@@ -128,10 +128,10 @@ def _data_folder(
     label_files = others
     if data.is_file() and data.suffix.lower() not in _LISTS:
         label_files = [data]
-    elif settings.labels:
-        label_files = [path for path in others if fits_pattern(path.relative_to(root), settings.labels)]
+    elif settings.label_files:
+        label_files = [path for path in others if fits_pattern(path.relative_to(root), settings.label_files)]
         if not label_files:
-            raise DataError(f"No file in {root} fits labels={settings.labels!r}.")
+            raise DataError(f"No file in {root} fits label_files={settings.label_files!r}.")
     return DataFolder(data, root, images, others, label_files, settings, report, add_finding)
 
 
@@ -188,7 +188,7 @@ def _two_sources(first: LabelledImage, second: LabelledImage, folder: DataFolder
         pattern = re.sub(r"(?<![a-z])(train|valid|val|test)(?![a-z])", "*", pattern)
     return DataError(
         f"{first.source} and {second.source} have different boxes for {first.path}. Say which files to use, with a "
-        f"pattern such as:\n  labels='{pattern}'"
+        f"pattern such as:\n  label_files='{pattern}'"
     )
 
 

@@ -46,11 +46,11 @@ def read_tables(folder: DataFolder) -> list[Labels]:
             folder.box_headings.update(map(column_key, found[0].header))
             if path not in chosen:
                 continue
-            if _has_confidences(found[0]) and path != folder.data and not folder.settings.labels:
+            if _has_confidences(found[0]) and path != folder.data and not folder.settings.label_files:
                 predicted.append(str(path))
             else:
                 tables[path] = found
-    folder.report("table(s) have confidences, and are left out as predictions (labels=NAME takes one)", predicted)
+    folder.report("table(s) have confidences, and are left out as predictions (label_files=NAME takes one)", predicted)
     if not tables:
         return []
 
