@@ -506,13 +506,14 @@ class Trainer:
         tracker = self._state.best_tracker if self._state else self._best_tracker  # a dry run has its own
         return tracker.higher_is_better(name)
 
-    def print(self, text: str) -> None:
+    def print(self, text: object, *more: object) -> None:
         """Show a line once, whatever the number of processes, and keep it in the run's log.
 
         Args:
-            text: The line.
+            text: The line, or any value.
+            *more: Further values. They are joined with spaces, as by `print`.
         """
-        self._logger.log_message(text)
+        self._logger.log_message(" ".join(map(str, (text, *more))))
 
     def log(self, name: str, value: Any) -> None:
         """Record a value for this step, in `steps.jsonl` and wherever steps are shown. Only during a fit.

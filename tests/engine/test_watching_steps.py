@@ -1,5 +1,7 @@
 """What callbacks see of a step, and `trainer.log`."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from support import processes, tiny
@@ -96,3 +98,14 @@ def test_logged_values_land_in_their_steps_line_and_survive_a_resume(crash_at):
 def test_what_cannot_be_shown_or_logged_is_refused(action, message):
     with pytest.raises(SettingError, match=message):
         tiny.trainer(callbacks=[tiny.At(1, action)], micro_batch=2).fit(tiny.loader(), epochs=1)
+
+
+def test_print_takes_values_as_pythons_print_does():
+    def show(trainer):
+        trainer.print("step", trainer.step, None)
+        trainer.print({"loss": 0.5})
+
+    tiny.trainer(callbacks=[tiny.At(1, show)]).fit(tiny.loader(), epochs=1)
+    log = Path("run/log.txt").read_text()
+    assert " step 1 None\n" in log
+    assert " {'loss': 0.5}\n" in log

@@ -128,11 +128,12 @@ class Loop(Protocol):
             forward: a function of the model and a batch, to call in place of `model(batch[0])`.
         """
 
-    def print(self, text: str) -> None:
+    def print(self, text: object, *more: object) -> None:
         """Show a line once, whatever the number of processes, and keep it in the run's log.
 
         Args:
-            text: the line.
+            text: the line, or any value.
+            *more: further values. They are joined with spaces, as by `print`.
         """
 
     def add_picture(self, name: str, image: Any) -> None:
