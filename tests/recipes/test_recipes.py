@@ -240,7 +240,7 @@ def offline(monkeypatch):
 @pytest.mark.parametrize(("recipe", "more"), BACKBONES)
 def test_without_a_network_the_way_round_is_named_and_works(recipe, more, offline):
     instance = make_recipe(recipe, FACTS, model="test_convnext", image_size=32, **more)  # whose layers timm renames
-    with pytest.raises(SettingError, match=r"init_from=FILE\.safetensors"):
+    with pytest.raises(SettingError, match=r"HF_HUB_OFFLINE.*\n.*init_from=FILE\.safetensors"):
         instance.pretrained_model()
     pretrained = {
         key: torch.full_like(tensor, 7) for key, tensor in timm.create_model("test_convnext").state_dict().items()

@@ -219,7 +219,9 @@ def _build_or_explain(create: Callable[[bool], T], name: str, image_size: int | 
     try:
         return create(pretrained)
     except Exception as error:  # the hub's client has errors of many kinds
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        # The hub blames the connection for most failures, and chains the real one, such as its offline mode.
+        reason = error.__cause__ or error
+        cause = str(reason).strip().partition("\n")[0] or type(reason).__name__
     if not pretrained:
         raise SettingError(f"model={name} cannot be built for this recipe at image_size={image_size}: {cause}")
     _build_or_explain(create, name, image_size, pretrained=False)  # the download is not to blame if this fails too
