@@ -190,6 +190,15 @@ def test_a_missing_package_is_named(scheme, package, extra, monkeypatch):
         train(f"{scheme}://bucket/run")
 
 
+def test_a_missing_bucket_is_named():
+    def fail(operation, path):
+        raise FileNotFoundError(path)
+
+    before_requests(fail)
+    with pytest.raises(RunError, match="Does its bucket exist"):
+        train()
+
+
 def test_a_url_survives_being_made_a_path():
     assert local_path(Path("memory://bucket/run/")) == local_path("memory://bucket/run")
     assert local_path(Path(f"file://{Path.cwd()}/run")) == local_path("file://run")

@@ -83,7 +83,10 @@ class Store:
 
     def write(self, key: str, content: bytes) -> None:
         self._make_folder_for(key)
-        self._call("write to", lambda: self._filesystem.pipe_file(self._path(key), content))
+        try:
+            self._call("write to", lambda: self._filesystem.pipe_file(self._path(key), content))
+        except MissingObjectError as error:
+            raise MissingObjectError(f"{error} Does its bucket exist?") from None
 
     def upload(self, source: Path, key: str) -> None:
         self._make_folder_for(key)
