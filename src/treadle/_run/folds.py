@@ -24,6 +24,13 @@ def num_folds_of(metadata: Mapping[str, Any]) -> int:
     return 0
 
 
+def is_fold_or_trial(folder: Path) -> bool:
+    """Return whether a run is one of those that a cross-validation or a sweep trains."""
+    if folder.name.isdecimal():
+        return (folder.parent / names.SWEEP).is_file()
+    return folder.name.startswith("fold-") and num_folds_of(read_optional_json(folder.parent / names.METADATA)) > 0
+
+
 def refuse_cross_validation(folder: Path, needed_by: str) -> None:
     """Raise `SettingError` if the folder holds a cross-validation. `needed_by` names what takes a single model."""
     if num_folds := num_folds_of(read_optional_json(folder / names.METADATA)):

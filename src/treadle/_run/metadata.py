@@ -7,6 +7,7 @@ import platform
 import re
 import subprocess
 import sys
+import uuid
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -141,7 +142,8 @@ class RunMetadata:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / names.METADATA
-        self.data = read_metadata(folder) or {"format": FORMAT, "created": _now(), "attempts": [], "changes": []}
+        identity = {"format": FORMAT, "id": uuid.uuid4().hex, "created": _now()}
+        self.data: dict[str, Any] = read_metadata(folder) or {**identity, "attempts": [], "changes": []}
         self.previous: dict[str, Any] = self.data["attempts"][-1] if self.data["attempts"] else {}
         """The attempt before this one, which is empty for a new run."""
 
