@@ -1,6 +1,7 @@
 """The command's time limit, dry run, partial validation, and runs without checkpoints."""
 
 import json
+import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -45,11 +46,20 @@ def test_a_paused_run_is_not_scored_keeps_its_limit_and_ends_on_the_unbroken_bit
 def test_a_sweep_pauses_as_a_whole(run, an_hour_has_passed):
     class_folders("data")
     sweep = "sweep", *TRAIN[1:], "steps_per_epoch=1", "max_time=1h", "--over", "lr=0.1,0.01", "--out", "s"
-    assert "The sweep is paused" in run(*sweep)
+    assert re.findall("treadle resume.*", run(*sweep)) == ["treadle resume s"]
     assert "The sweep is paused" in run(*sweep)
     assert tiny.record("s/001")["status"] == "finished"
     assert not Path("s/002").exists()
     assert "The best by" in run("resume", "s", "max_time=none")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["folds=2"]])
+def test_a_pause_prints_one_command_with_the_settings_to_give_again(run, an_hour_has_passed, more):
+    class_folders("data")
+    cache = f"cache_dir={Path('cache').absolute()}"
+    output = run(*TRAIN, *more, "max_time=1h", cache, "--out", "run")
+    assert re.findall("treadle resume.*", output) == [f"treadle resume run {cache}"]
 
 
 def test_the_processes_of_a_launcher_count_from_its_start(monkeypatch):

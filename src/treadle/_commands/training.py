@@ -1,6 +1,5 @@
 """`treadle train`, `treadle resume` and `treadle check`: reading the data, building the model, and fitting it."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -31,7 +30,9 @@ from treadle._commands.trainer_setup import (
     make_validation_loader,
     training_arguments,
 )
+from treadle._commands.untrusted_settings import resume_command
 from treadle._distributed.devices import find_device, join_world
+from treadle._distributed.world import World
 from treadle._engine.assembly import check_invariant
 from treadle._engine.command_context import run_by_command
 from treadle._engine.malloc_tuning import keeping_freed_memory
@@ -45,6 +46,7 @@ from treadle._remote.location import local_path, locate
 from treadle._remote.writer import RunWriter, writing
 from treadle._run import names
 from treadle._run.files import read_optional_json
+from treadle._run.folds import is_fold_or_trial
 from treadle._run.lock import RunLock, require_room_for_run
 from treadle._run.metadata import default_folder
 from treadle._urls import url_of
@@ -92,7 +94,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
     settings = config.settings
     if folder is None:
         folder = world.on_main(lambda: default_folder(config.recipe))
-        say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
+        say(f"This run is saved in {folder}. To resume it: {resume_command(folder, settings)}")
 
     untrained = _Untrained(make_loader(job, datasets[final_scores.final_split(datasets)]))
     if not is_resumed and not branch:
@@ -116,8 +118,9 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         options["validate_first"] |= head_start.validates_its_start(settings)
         trainer.fit(train_loader, val_loader, max_time=time_limit.time_left(settings), **options)
         if not trainer.finished:
-            command = f"treadle resume {shlex.quote(str(folder))}"
-            say(f"It is not scored yet. To go on for another {settings.max_time}: {command}")
+            if not is_fold_or_trial(folder):
+                command = resume_command(folder, settings)
+                say(f"It is not scored yet. To go on for another {settings.max_time}: {command}")
             return False
         save_hardest_examples(job, trainer, datasets, folder)
         has_untrained_scores = branch is None or branch.has_untrained_scores
@@ -125,6 +128,18 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         for writer in writers:  # the store gets the scores and the report too
             writer.flush()
     return True
+
+
+def catch_up_trackers(config: Config, folder: Path, stored: StoredRun | None, world: World) -> None:
+    """Repeat the command on a scored fold or trial if an experiment tracker lacks some of it. That trains nothing."""
+
+    def is_behind() -> bool:
+        receipts = [folder / name for name in names.TRACKERS if getattr(config.settings, Path(name).stem)]
+        statuses = [read_optional_json(path).get("status") for path in receipts]
+        return (folder / SCORES_FILE).exists() and any(status != "FINISHED" for status in statuses)
+
+    if world.on_main(is_behind):
+        train(config, folder, stored, accept_changes=False)
 
 
 def check_before_reading(config: Config, folder: Path | None) -> None:

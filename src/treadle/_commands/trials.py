@@ -2,7 +2,6 @@
 
 import gc
 import math
-import shlex
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -17,6 +16,7 @@ from treadle._commands.reporting import runs_table
 from treadle._commands.run_data import read_if_data_of
 from treadle._commands.stored import StoredRun
 from treadle._commands.sweeping import Sweep
+from treadle._commands.untrusted_settings import resume_command
 from treadle._distributed.devices import find_device, join_world
 from treadle._report import compare_runs
 from treadle._report.folder import RunFolder
@@ -57,7 +57,9 @@ def run_sweep(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None
             varied = " ".join(f"{key}={as_written(values[key])}" for key in sweep.keys)
             note = ", done before" if is_done else ""
             say(f"\nRun {number} of {len(configs)}{note}: {varied}")
-            if not is_done:
+            if is_done:
+                training.catch_up_trackers(config, folder / name, stored, world)
+            else:
                 has_trained = True
                 if not _train_trial(config, folder / name, stored):
                     _say_paused(folder, config)
@@ -83,7 +85,7 @@ def _train_trial(config: Config, folder: Path, stored: StoredRun | None) -> bool
 def _say_paused(folder: Path, config: Config) -> None:
     say(
         f"The sweep is paused, since max_time={config.settings.max_time} is up. To go on, give the same command again, "
-        f"or: treadle resume {shlex.quote(str(folder))}"
+        f"or: {resume_command(folder, config.settings)}"
     )
 
 

@@ -3,10 +3,12 @@
 A run or a sweep may come from a stranger, so such a setting counts only if the user gives it again.
 """
 
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from treadle._recipes.core.settings import Settings
 from treadle.errors import SettingError, warn
 
 DEFAULT_DISK_CACHE_MB = 20480
@@ -31,6 +33,12 @@ def untrusted_overrides(
     if assignments:
         warn(f"{source} names {' '.join(assignments)}. A folder has no say outside itself: to use that, give it again.")
     return dict.fromkeys(ignored) | _disk_cache_override(stored, overrides, source)
+
+
+def resume_command(folder: Path, settings: Settings) -> str:
+    """Return the command that continues a run or a sweep, with the settings that must be given again."""
+    assignments = [f"{key}={value}" for key in _TRAINING_KEYS if (value := getattr(settings, key, None))]
+    return shlex.join(["treadle", "resume", str(folder), *assignments])
 
 
 def _disk_cache_override(stored: Mapping[str, Any], overrides: Mapping[str, Any], source: Path) -> dict[str, int]:

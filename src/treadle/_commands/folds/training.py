@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,6 +16,7 @@ from treadle._commands.folds import classes, results
 from treadle._commands.folds.runs import config_of_fold, find_folds, is_done
 from treadle._commands.run_data import read_if_data_of
 from treadle._commands.stored import StoredRun, to_store
+from treadle._commands.untrusted_settings import resume_command
 from treadle._distributed.devices import find_device, join_world
 from treadle._distributed.world import World
 from treadle._engine.command_context import run_by_command
@@ -49,7 +49,7 @@ def cross_validate(config: Config, folder: Path | None, stored: StoredRun | None
     config = classes.with_one_positive_class(config, _job_of_first_fold(config, folder))
     if folder is None:
         folder = world.on_main(lambda: default_folder(config.recipe))
-        say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
+        say(f"This run is saved in {folder}. To resume it: {resume_command(folder, config.settings)}")
 
     with ExitStack() as stack:
         world.on_main(lambda: _claim(folder, config, stack, accept_changes=accept_changes))
@@ -59,7 +59,7 @@ def cross_validate(config: Config, folder: Path | None, stored: StoredRun | None
                     metadata.end(
                         "paused", f"max_time={config.settings.max_time} is up", _steps_of_folds(folder, config)
                     )
-                say(f"\nThe cross-validation is paused. To go on: treadle resume {shlex.quote(str(folder))}")
+                say(f"\nThe cross-validation is paused. To go on: {resume_command(folder, config.settings)}")
                 return
             facts = results.score_and_save(world.on_main(partial(StoredRun.open, folder)), config, world)
             if metadata:
@@ -148,6 +148,7 @@ def _train_folds(config: Config, folder: Path, world: World, *, accept_changes: 
         # With other data than it had, a fold is resumed, which names the difference.
         if run and world.on_main(partial(_is_done_on_this_data, run, fold_config)):
             say(f"Fold {number} of {len(folders)} was done before.")
+            training.catch_up_trackers(fold_config, path, run, world)
             continue
         if has_trained and world.on_main(partial(time_limit.is_up, config.settings)):
             return False
