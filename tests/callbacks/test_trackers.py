@@ -5,18 +5,20 @@ import os
 import random
 import signal
 import socket
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from support import processes, tiny
+from support.photos import QUICK, class_folders
 
 from treadle import Result, callbacks
 from treadle.callbacks._trackers import logged_steps
 from treadle.callbacks._trackers import sender as tracker_sender
 from treadle.callbacks._trackers import tracker as tracker_base
-from treadle.errors import TreadleWarning
+from treadle.errors import SettingError, TreadleWarning
 
 
 @pytest.fixture(autouse=True)
@@ -134,6 +136,25 @@ def test_a_kill_between_a_call_and_its_answer_doubles_no_run_and_no_row(client):
     history = tracked(callbacks.MLflow())
     (run,) = runs_in(client)
     assert (run.info.status, losses_in(client, run)) == ("FINISHED", losses_of(history))
+    assert steps_in(client, run) == logged_losses()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_uploaded", [True, False])
+def test_a_run_whose_receipt_is_old_or_lost_doubles_no_run_and_no_row(client, is_uploaded):
+    """A run in object storage resumes with the files of its last upload."""
+    path = Path("run/mlflow.json")
+    with pytest.raises(tiny.Crashed):
+        tracked(callbacks.MLflow(), 3)
+    uploaded = path.read_bytes()
+    with pytest.raises(tiny.Crashed):
+        tracked(callbacks.MLflow(), 11)
+    path.unlink()
+    if is_uploaded:
+        path.write_bytes(uploaded)
+    history = tracked(callbacks.MLflow())
+    (run,) = runs_in(client)
+    assert losses_in(client, run) == losses_of(history)
     assert steps_in(client, run) == logged_losses()
 
 
@@ -298,6 +319,30 @@ def test_mlflow_keeps_apart_the_names_that_it_cannot_spell(client):
     (run,) = runs_in(client)
     sent = [run.data.metrics[f"step/{name}"] for name in ("a.b", "a.b 2", "top_1", "top_1 2", "_..x")]
     assert sent == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "option", "members"),
+    [("train", ["folds=2"], ["fold-1", "fold-2"]), ("sweep", ["--over", "lr=0.1,0.01"], ["001", "002"])],
+)
+def test_finished_folds_and_trials_catch_up_under_their_wholes_name(run, client, command, option, members):
+    class_folders("data")
+    arguments = command, "classify", "data", *QUICK, "steps_per_epoch=1", *option, "--out", "pets"
+    run(*arguments)
+    scores = [Path("pets", member, "scores.json").read_text() for member in members]
+    run(*arguments, f"mlflow={command}")
+    runs = sorted(runs_in(client, command), key=lambda tracked_run: tracked_run.info.run_name)
+    assert [tracked_run.info.run_name for tracked_run in runs] == [f"pets/{member}" for member in members]
+    assert [steps_in(client, each) for each in runs] == [logged_losses(f"pets/{member}") for member in members]
+    assert [Path("pets", member, "scores.json").read_text() for member in members] == scores
+    assert "Found 3 classes" not in run(*arguments, f"mlflow={command}")
+
+
+def test_a_missing_package_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(SettingError, match=r"pip install 'treadle\[wandb\]'"):
+        callbacks.WandB()
 
 
 class InOrder(tracker_base._Tracker):

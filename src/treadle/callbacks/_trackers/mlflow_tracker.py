@@ -21,6 +21,8 @@ _MAX_NAME_LENGTH = 250
 _MAX_PARAM_LENGTH = 500
 _TOKEN_TAG = "treadle.token"
 """The tag by which a run's folder finds its MLflow run, if it died before it could note the id."""
+_PROGRESS_TAG = "treadle.progress"
+"""The receipt's `step` and `sending`. A run that resumes from object storage has an older receipt than this."""
 
 
 class MLflow(_Tracker):
@@ -77,6 +79,10 @@ class MLflowConnection:
         if not self._receipt["id"]:
             self._receipt.update(id=self._find_or_create_run())
         self._client.update_run(self._receipt["id"], "RUNNING")
+        if progress := self._client.get_run(self._receipt["id"]).data.tags.get(_PROGRESS_TAG):
+            step, last_tried, timestamp = map(int, progress.split())
+            if last_tried > self._receipt["step"]:
+                self._receipt.update(step=max(step, self._receipt["step"]), sending=[last_tried, timestamp])
         return self._receipt["step"]
 
     def send_settings(self) -> None:
@@ -103,7 +109,9 @@ class MLflowConnection:
             for metric in self._client.get_metric_history(run_id, name):
                 values.pop((name, metric.step), None)
         last_step = int(rows[-1]["step"])
-        self._receipt.update(sending=[max(last_step, last_tried), timestamp], names=self._step_names)
+        sending = [max(last_step, last_tried), timestamp]
+        self._receipt.update(sending=sending, names=self._step_names)
+        self._client.set_tag(run_id, _PROGRESS_TAG, " ".join(map(str, [self._receipt["step"], *sending])))
         if values:
             metrics = [Metric(name, value, timestamp, step) for (name, step), value in values.items()]
             self._client.log_batch(run_id, metrics)
@@ -159,7 +167,7 @@ class MLflowConnection:
         if runs := client.search_runs([experiment_id], f"tags.`{_TOKEN_TAG}` = '{token}'"):
             return runs[0].info.run_id
         self._receipt.update()  # a thread that was abandoned meanwhile stops here, and leaves no empty run
-        run_name = tags.get("mlflow.runName", self._receipt.path.parent.name)
+        run_name = tags.get("mlflow.runName", self._receipt.run_name)
         return client.create_run(experiment_id, tags=tags, run_name=run_name).info.run_id
 
 

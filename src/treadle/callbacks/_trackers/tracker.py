@@ -31,7 +31,8 @@ class _Tracker(Callback, ABC):
 
     def __init__(self, package: str) -> None:
         if not find_spec(package):
-            raise SettingError(f"{type(self).__name__} needs a package that is not installed: pip install {package}")
+            remedy = f"pip install 'treadle[{package}]'"
+            raise SettingError(f"{type(self).__name__} needs a package that is not installed: {remedy}")
         self._package = package
         self._sender: Sender | None = None
         self._has_ended = False

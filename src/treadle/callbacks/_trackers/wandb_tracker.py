@@ -61,7 +61,7 @@ class WandBConnection:
         folder = receipt.path.parent
         defaults = {
             "project": os.environ.get("WANDB_PROJECT") or "treadle",
-            "name": os.environ.get("WANDB_NAME") or folder.name,
+            "name": os.environ.get("WANDB_NAME") or receipt.run_name,
             "dir": os.environ.get("WANDB_DIR") or folder,
             "resume": os.environ.get("WANDB_RESUME") or "allow",
             "config": settings,
