@@ -9,7 +9,7 @@ in its standard orientation:
   two of its images are copies only if they share what sets them apart from the scene.
 
 A small subject that moves between the shots of a burst is found by `subjects`, and so are the bursts of subjects that
-all look the same.
+all look the same. The frames of a longer motion are no copies: see `frame_sequences`.
 """
 
 from collections.abc import Sequence
@@ -86,7 +86,7 @@ def near_copy_images(appearances: Sequence[np.ndarray] | np.ndarray) -> NearCopi
     pairs = {*_of_one_subject(sorted(pairs), subjects), *burst_pairs(subjects)}
     near = NearCopies(_of_one_colour(sorted(pairs), appearances["tint"]), as_they_are.look_alikes)
     near = _with_fine_pairs(near, look_alike_burst_pairs(subjects, thumbnails), len(appearances))
-    return near._replace(possible_bursts=possible_burst_sets(subjects, thumbnails))
+    return near._replace(possible_bursts=possible_burst_sets(subjects, thumbnails), scenes=as_they_are.scenes)
 
 
 def agreement(ones: np.ndarray, others: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -105,11 +105,12 @@ def _compare(thumbnails: np.ndarray, max_distance: float) -> NearCopies:
     pairs = neighbours.mutual_neighbours(edge_offsets, max_distance * detail)
     pairs += _plain_copies(thumbnails, is_plain=detail < 0.5)
 
-    scenes = _find_scenes(thumbnails, edges)
+    clusters = neighbours.large_clusters(edges, _BURST_DISTANCE)
+    scenes = _find_scenes(thumbnails, clusters)
     pairs = [pair for pair in pairs if _share_peculiarities(*map(scenes.peculiarities.get, pair))]
     for first, *others in scenes.bursts:
         pairs += [(first, other) for other in others]
-    return NearCopies(pairs, scenes.look_alikes)
+    return NearCopies(pairs, scenes.look_alikes, scenes=[members.tolist() for members in clusters])
 
 
 class _Scenes(NamedTuple):
@@ -119,7 +120,7 @@ class _Scenes(NamedTuple):
     """For each image of a scene, what sets it apart from the scene."""
 
 
-def _find_scenes(thumbnails: np.ndarray, edges: np.ndarray) -> _Scenes:
+def _find_scenes(thumbnails: np.ndarray, clusters: Sequence[np.ndarray]) -> _Scenes:
     """Sort the large sets of similar images into long bursts and scenes."""
     max_burst_length = neighbours.MAX_BURST_SHARE * len(thumbnails)
 
@@ -130,7 +131,7 @@ def _find_scenes(thumbnails: np.ndarray, edges: np.ndarray) -> _Scenes:
         return bool(np.median(novelties) <= 1 and np.mean(novelties <= _MAX_NOVELTY_IN_BURST) >= _MIN_STEADY_SHARE)
 
     scenes = _Scenes([], [], {})
-    for members in neighbours.large_clusters(edges, _BURST_DISTANCE):
+    for members in clusters:
         if is_burst(members):
             scenes.bursts.append(members.tolist())
             continue

@@ -43,6 +43,8 @@ class NearCopies(NamedTuple):
     """Large sets in which copies may have been missed: a fixed camera's images, or a burst of a subject that moves."""
     possible_bursts: Sequence[Sequence[int]] = ()
     """Sets of shots that match as those of a burst do, but perhaps by chance."""
+    scenes: Sequence[Sequence[int]] = ()
+    """All the large sets of similar images."""
 
 
 def near_copies(vectors: np.ndarray, max_distance: float) -> NearCopies:
@@ -98,6 +100,26 @@ def mutual_neighbours(vectors: np.ndarray, max_distances: np.ndarray) -> list[Pa
             if rows[one] < rows[other] and (other, one) in neighbours:
                 pairs.add((int(rows[one]), int(rows[other])))
     return sorted(pairs)
+
+
+def nearest_rows(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's nearest others by Euclidean distance, and the distances, both of shape (rows, count)."""
+    count = min(count, len(points) - 1)
+    nearest = np.full((len(points), count), -1)
+    squares = np.full((len(points), count), np.inf, np.float32)
+    for rows in _parts(points, np.arange(len(points)), _SMALL_PART_SIZE // 2):
+        part = points[rows]
+        lengths = np.square(part).sum(1)
+        between = lengths[:, None] + lengths - 2 * part @ part.T
+        np.fill_diagonal(between, np.inf)
+        columns = np.argpartition(between, count - 1, axis=1)[:, :count]
+        is_known = (rows[columns][:, :, None] == nearest[rows][:, None]).any(2)
+        new_squares = np.where(is_known, np.inf, np.take_along_axis(between, columns, 1))
+        all_squares = np.hstack([squares[rows], new_squares])
+        best = np.argsort(all_squares, axis=1, kind="stable")[:, :count]
+        nearest[rows] = np.take_along_axis(np.hstack([nearest[rows], rows[columns]]), best, 1)
+        squares[rows] = np.take_along_axis(all_squares, best, 1)
+    return nearest, np.sqrt(np.maximum(squares, 0))
 
 
 def large_clusters(vectors: np.ndarray, max_distance: float) -> list[np.ndarray]:

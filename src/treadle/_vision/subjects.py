@@ -2,6 +2,11 @@
 
 In a thumbnail such a subject covers a few cells. A slight motion changes those as much as another subject would. So the
 subject is cut out around its centre, and this close-up is compared apart from its position.
+
+Two images whose close-ups differ are no copies. Two shots are of one burst if their close-ups agree, and the subject
+has hardly moved. Where many subjects look alike, as balls do, the shots must also have consecutive names or nearly the
+same place, and such matches must be several times as common as chance explains. Where even that matches any two,
+`fine_bursts` takes over. Shots whose match may be chance are no copies, but are returned as possible bursts.
 """
 
 import cv2

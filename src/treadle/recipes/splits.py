@@ -1,7 +1,8 @@
 """The names of splits, and for a recipe with `CustomSplits`, holding out whole groups and copies."""
 
 from treadle._recipes.core.digests import digest
-from treadle._recipes.core.splits import SPLIT_NAMES, SPLIT_OF_WORD, split_named_in, split_to_score, uses_all_folds
+from treadle._recipes.core.split_names import split_named_in
+from treadle._recipes.core.splits import SPLIT_NAMES, SPLIT_OF_WORD, split_to_score, uses_all_folds
 from treadle._recipes.core.splitting import (
     ScoringCandidate,
     SplitItem,

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from treadle.recipes import DecisionSettings, inherited, setting
-from treadle.vision import Effort, ImageSettings, TableSettings
+from treadle.vision import Effort, ImageSettings, MapSettings, TableSettings
 
 from .label_settings import LabelSettings
 
@@ -47,6 +47,7 @@ class ClassifySettings(DecisionSettings, LabelSettings, TableSettings, ImageSett
     }
 
     monitor: str = inherited(ImageSettings, "monitor", "auto")
+    test_share: float = inherited(MapSettings, "test_share", 0.0)
     classifier: Literal["linear", "timm"] = setting(
         "linear", "On a transformer: a linear layer that starts from a closed-form fit, or timm's own.", "fixed"
     )

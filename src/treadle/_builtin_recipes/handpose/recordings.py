@@ -21,7 +21,6 @@ from treadle.recipes.tables import (
     label_key,
     read_text,
     table_format,
-    table_stem,
     tables_among,
     tidy,
 )
@@ -92,7 +91,7 @@ def read_joint_files(files: Sequence[Path], root: Path, settings: HandposeSettin
         names = skeletons.THUMB_FIRST if len(xyz) == 21 else [f"joint_{number}" for number in range(len(xyz))]
         camera = camera_of(image, settings.camera)
         name = name_within(image, root)
-        split = next(filter(None, map(split_named_in, name.split("/")[:-1])), None)
+        split = next(filter(None, map(split_named_in, reversed(image.parents[: name.count("/")]))), None)
         group = name.rpartition("/")[0] or None
         yield names, Frame(name, image, camera.to_uvd(xyz * scale), camera, split=split, group=group)
 
@@ -122,7 +121,7 @@ def read_tables(files: Sequence[Path], root: Path, settings: HandposeSettings) -
         if settings.group.lower() != "auto":
             columns.pop("group", None)
             columns |= table.find_columns({"group": [column_key(settings.group)]})
-        named_split = split_named_in(table_stem(path))
+        named_split = split_named_in(path)
         frames = _frames(Coordinates(path, whole.rows[index:]), root, table.rows, columns, joints, settings)
         for row, (names, frame) in zip(table.rows, frames, strict=True):
             yield names, replace(frame, split=split_columns.split_of(row, named_split))

@@ -7,7 +7,7 @@ from pathlib import Path
 from treadle.errors import DataError
 from treadle.recipes.files import FileFinder, exists, files_under, images_under, is_image
 from treadle.recipes.splits import split_named_in
-from treadle.recipes.tables import table_format, table_stem, tables_among
+from treadle.recipes.tables import table_format, tables_among
 from treadle.vision import ReportFiles
 from treadle.vision.annotations import ANNOTATION_SUFFIXES, fits_pattern, split_lists
 from treadle.vision.tables import find_side_tables, tables_near
@@ -127,7 +127,9 @@ def _from_folder(
         stems = _stems(finder, settings)
         tables = [table for table in tables if is_table(table, stems, settings)]
     if tables:
-        splits = {table: split for table in tables if (split := split_named_in(table_stem(table)))}
+        splits = {
+            table: split for table in tables if (split := split_named_in(table, [other.name for other in tables]))
+        }
         pairs = from_tables(splits if len(splits) > 1 else dict.fromkeys(tables), finder, stems, settings)
         pairs = _deduplicate_and_report(pairs, finder, settings, report)
     else:

@@ -60,10 +60,11 @@ class PairFinder(FileFinder):
 
     def pair(self, image: Path, mask: Path, split: str | None = None, group: str | None = None) -> Pair:
         """Return the two files as a sample. By default their folders give its split and its group."""
-        image_folders = Path(name_within(image.parent, self.root)).parts
+        folders = [self.root / folder for folder in Path(name_within(image, self.root)).parents[:-1]]
         split = split or split_of_folders([image, mask], self.root)
         if not group:
-            group = "/".join(name for name in image_folders if source_of(Path(name)) and not split_named_in(name))
+            sources = [folder for folder in folders if source_of(folder, folder.parent) and not split_named_in(folder)]
+            group = "/".join(folder.name for folder in reversed(sources))
         return Pair(name_within(image, self.root), image, mask, split=split, group=group or None)
 
 

@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.files import name_within
 from treadle.recipes.splits import split_named_in
 from treadle.recipes.tables import column_key
 from treadle.vision import ReportFiles
-from treadle.vision.annotations import MapLayer, Polygon, Shape, layer_classes
+from treadle.vision.annotations import MapLayer, Polygon, Shape, layer_classes, split_of_folders
 from treadle.vision.decoding import map_catching_data_errors, read_bands
 from treadle.vision.maps import Place, read_place
 
@@ -203,8 +202,7 @@ def _polygon_splits(layers: Sequence[MapLayer], root: Path) -> dict[tuple[MapLay
     """Return the split of each polygon, if the attribute `split` or the files' names give several."""
     splits = {}
     for layer in layers:
-        names = [*Path(name_within(layer.path.parent, root)).parts, layer.name]
-        named = next(filter(None, map(split_named_in, reversed(names))), None)
+        named = split_named_in(layer.name, [other.name for other in layers]) or split_of_folders([layer.path], root)
         column = next((values for key, values in layer.fields.items() if column_key(key) in ("split", "subset")), None)
         for index, feature in enumerate(layer.features.tolist()):
             cell = column[feature] if column else None

@@ -58,12 +58,12 @@ def _is_named_as_mask(stem: str) -> bool:
     return bool(_MASK_WORDS & {*words[:1], *words[-2:]}) or stem.endswith("_L")
 
 
-def source_of(folder: Path) -> _Source:
+def source_of(folder: Path, root: Path) -> _Source:
     """Return what a path says besides "images" or "masks". `Tile 1/images` and `Tile 1/masks` have one source."""
     source = set()
-    for name in folder.parts:
-        words = [word for word in _folder_words(name) if not _is_generic(word)]
-        source.add(split_named_in(name) or " ".join(words))
+    for path in [folder, *folder.parents][: len(folder.relative_to(root).parts)]:
+        words = [word for word in _folder_words(path.name) if not _is_generic(word)]
+        source.add(split_named_in(path) or " ".join(words))
     return frozenset(source - {""})
 
 
@@ -85,7 +85,7 @@ def match_masks(images: Sequence[Path], masks: Sequence[Path], root: Path) -> di
 def _match_names(images: Sequence[Path], masks: Sequence[Path], root: Path) -> dict[Path, Path]:
     """Return each image's mask. Names are compared ever more loosely, each time for the files that are left."""
     folders = {path.parent for path in [*images, *masks]}
-    sources = {folder: source_of(folder.relative_to(root)) for folder in folders}
+    sources = {folder: source_of(folder, root) for folder in folders}
     complete_sources = {sources[image.parent] for image in images} & {sources[mask.parent] for mask in masks}
     mask_of: dict[Path, Path] = {}
     for keys_of in (_whole_stems, _stems_without_roles, _stems_without_shared_ends, _varying_numbers):

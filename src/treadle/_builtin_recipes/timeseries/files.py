@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from treadle.errors import DataError
 from treadle.recipes.files import files_under
 from treadle.recipes.splits import split_named_in
-from treadle.recipes.tables import table_format, table_stem, tables_in
+from treadle.recipes.tables import table_format, tables_in
 
 _NOT_DATA_PREFIXES = ("readme", "licen", "notice", "citation", "sha256", "md5", "sample_submission")
 _PLAIN_SUFFIXES = (".csv", ".tsv", ".psv", ".txt", ".parquet", ".pq")
@@ -48,16 +48,14 @@ def _files_in(source: Path, say: Callable[[str], None], finds_packed: bool) -> I
     if not source.exists():
         raise DataError(f"{source} does not exist. Give a CSV or Parquet file, or a folder of such.")
     if not source.is_dir():
-        for table in _data_tables_in(source):
-            yield table, _split_in_path(table.relative_to(source))
+        yield from _tables_with_splits(source, source)
         return
     for path in files_under(source):
         if "_delta_log" in path.relative_to(source).parts:
             raise DataError(f"{source} holds a Delta table, whose files include deleted rows. Save it as Parquet.")
         if path.suffix.lower() in _PLAIN_SUFFIXES or (finds_packed and table_format(path)):
             if not path.stem.casefold().startswith(_NOT_DATA_PREFIXES):
-                for table in _data_tables_in(path):
-                    yield table, _split_in_path(table.relative_to(source))
+                yield from _tables_with_splits(path, source)
         elif path.suffix.lower() in _UNSUPPORTED_SUFFIXES or table_format(path):
             say(f"{path} is passed over. To use it, unpack it or save it as CSV.")
 
@@ -69,9 +67,11 @@ def _data_tables_in(path: Path) -> list[Path]:
     ]
 
 
-def _split_in_path(path: Path) -> str | None:
-    """Return the split that the file or its nearest folder names. `site=test` names none."""
-    for name in reversed([*path.parent.parts, table_stem(path)]):
-        if not _PARTITION_FOLDER.fullmatch(name) and (split := split_named_in(name)):
-            return split
-    return None
+def _tables_with_splits(file: Path, source: Path) -> Iterator[tuple[Path, str | None]]:
+    """Yield a file's tables, each with the split that it or its nearest folder names. `site=test` names none."""
+    tables = _data_tables_in(file)
+    sheets = [table.name for table in tables]
+    for table in tables:
+        paths = [table, *table.parents][: len(table.relative_to(source).parts)]
+        splits = (split_named_in(path, sheets) for path in paths if not _PARTITION_FOLDER.fullmatch(path.name))
+        yield table, next(filter(None, splits), None)

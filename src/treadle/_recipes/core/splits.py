@@ -1,6 +1,5 @@
 """The splits train, val and test: their names, and which of them to hold out or to score."""
 
-import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
@@ -33,21 +32,6 @@ class HoldoutSettings(Protocol):
 
     @property
     def val_share(self) -> float: ...
-
-
-def split_named_in(name: str) -> str | None:
-    """Return the split that a name stands for, or `None`.
-
-    Args:
-        name: A file's or folder's name, such as `train2017`, `person_keypoints_val` or `testannot`.
-    """
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    words = re.findall(r"[a-z]+", spaced.casefold())
-    stems = [re.sub(r"(annot|images|labels|masks|data|set)$", "", word) for word in words]
-    named = [SPLIT_OF_WORD[stem] for stem in stems if stem in SPLIT_OF_WORD]
-    if set(named) == {"train", "val"}:
-        return "train"
-    return named[-1] if named else None
 
 
 def shares_to_hold_out(present: Collection[str | None], settings: HoldoutSettings) -> dict[str, float]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from treadle._formats.file_names import normalized_name
-from treadle._recipes.core.splits import SPLIT_OF_WORD, split_named_in
+from treadle._recipes.core.split_names import is_among_subjects, split_named_in
+from treadle._recipes.core.splits import SPLIT_OF_WORD
 from treadle._vision.annotations.image_finder import ImageFinder
 from treadle._vision.annotations.shapes import AnnotatedImage, Annotations
 from treadle._vision.files import name_within
@@ -47,7 +48,7 @@ def find_annotated(exports: Sequence[Annotations], images: Sequence[Path], root:
     for export in exports:
         for image in export.images:
             split = subsets.get(image.subset) or file_splits.get(export.path)
-            is_likelier = partial(_is_in_split, root=root, split=split or split_named_in(export.path.stem))
+            is_likelier = partial(_is_in_split, root=root, split=split or split_named_in(export.path))
             yield FoundImage(export, image, finder.find(image.name, export, is_likelier), split)
 
 
@@ -58,8 +59,14 @@ def split_of_folders(files: Iterable[Path], root: Path) -> str | None:
         files: Such as an image and its labels. The first one's folders come first.
         root: The data's folder, whose own name does not count.
     """
-    folders = [name for file in files for name in reversed(Path(name_within(file.parent, root)).parts)]
-    return next(filter(None, map(split_named_in, folders)), None)
+    for file in files:
+        folders = [root / folder for folder in Path(name_within(file, root)).parents[:-1]]
+        named = [folder for folder in folders if split_named_in(folder)]
+        if len(named) > 1 and is_among_subjects(named[0]):  # as the class in `val/train`
+            del named[0]
+        if named:
+            return split_named_in(named[0])
+    return None
 
 
 def split_lists(files: Iterable[Path], voc_folder: str) -> dict[Path, str]:
@@ -102,5 +109,5 @@ def _is_in_split(image: Path, root: Path, split: str | None) -> bool:
 
 def _named_splits(names: Mapping[_Key, str]) -> dict[_Key, str | None]:
     """Return the split in each name, if they name several. A lone `test.json` is all the data there is."""
-    splits = {key: split_named_in(name) for key, name in names.items()}
+    splits = {key: split_named_in(name, names.values()) for key, name in names.items()}
     return splits if len(set(splits.values())) > 1 else {}

@@ -16,7 +16,7 @@ import numpy as np
 
 from treadle._recipes.core.digests import digest, stamps_digest
 from treadle._recipes.core.splits import has_most_probes, probe_samples_among
-from treadle._recipes.core.splitting import Copies, find_copies
+from treadle._recipes.core.splitting import Copies, SplitItem, find_copies
 from treadle._recipes.core.splitting.record import (
     SPLIT_OF_CODE,
     decode_array,
@@ -30,6 +30,7 @@ from treadle._recipes.image.facts import ManifestFacts
 from treadle._recipes.image.footage import copies_mode
 from treadle._recipes.image.samples import Sample, fingerprint
 from treadle._vision.duplicates import APPEARANCE, agreement, appearance_of, near_copy_images
+from treadle._vision.frame_sequences import Videos, find_videos
 from treadle._vision.neighbours import NearCopies
 from treadle._vision.video.frame_paths import file_of
 
@@ -288,6 +289,23 @@ def image_copies(images: Sequence[Content | Entry], mode: str) -> Copies:
         return near_copy_images(_appearances([images[index] for index in indices]))
 
     return find_copies([image.pixels for image in images], find_near, mode)
+
+
+def image_videos(items: Sequence[SplitItem], contents: Sequence[Content], copies: Copies) -> Videos:
+    """Find the frames of videos among images, given their near copies. Exact copies are one frame."""
+    first_with_pixels: dict[bytes, int] = {}
+    firsts = [first_with_pixels.setdefault(content.pixels, index) for index, content in enumerate(contents)]
+    rows = {index: row for row, index in enumerate(first_with_pixels.values())}
+    frames, near_pairs = find_videos(
+        _appearances(contents[index] for index in rows)["thumbnail"],
+        [items[index].name for index in rows],
+        [items[index].stratum for index in rows],
+        [(rows[one], rows[other]) for one, other in copies.near_pairs],
+        [[rows[index] for index in scene] for scene in copies.scenes],
+    )
+    return Videos(
+        {index: frames[rows[first]] for index, first in enumerate(firsts) if rows[first] in frames}, near_pairs
+    )
 
 
 def _appearances(images: Iterable[Content | Entry]) -> np.ndarray:

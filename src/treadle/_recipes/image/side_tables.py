@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from treadle._formats.headings import names_group, names_individual
 from treadle._formats.labels import label_key
-from treadle._formats.tables import Row, column_key, table_stem
-from treadle._recipes.core.splits import SPLIT_OF_WORD, split_named_in
+from treadle._formats.tables import Row, column_key
+from treadle._recipes.core.split_names import split_named_in
+from treadle._recipes.core.splits import SPLIT_OF_WORD
 from treadle._recipes.image.samples import Sample
 from treadle._recipes.tables.split_columns import SplitColumns
 from treadle._recipes.tables.table import Table
@@ -132,7 +133,7 @@ def _splits_in_name(table: SideTable, samples: Sequence[Sample]) -> dict[Path, s
     """Return the split in a table's name for the images without one, if it lists only a part of the data."""
     known = {sample.image: sample.split for sample in samples}
     listed_split = split_listed_in(table.path)
-    split = listed_split or split_named_in(table_stem(table.path))
+    split = listed_split or split_named_in(table.path)
     if not split or len(table.rows) >= len(known):
         return {}
     for row, image in zip(table.rows, table.images(), strict=True):
@@ -146,7 +147,7 @@ def _splits_in_columns(table: SideTable, samples: Sequence[Sample]) -> dict[Path
     if not columns.indices:
         return {}
     known = {sample.image: sample.split for sample in samples}
-    named = split_named_in(table_stem(table.path)) if len(table.rows) < len(known) else None
+    named = split_named_in(table.path) if len(table.rows) < len(known) else None
     splits: dict[Path, str | None] = {}
     for row, image in zip(table.rows, table.images(), strict=True):
         split = columns.split_of(row, known[image] or named)

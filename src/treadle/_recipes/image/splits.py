@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from treadle._migration.splits import migrate_image_splits
+from treadle._recipes.core.split_names import may_name_scored_split
 from treadle._recipes.core.splits import SPLIT_NAMES, shares_to_hold_out
 from treadle._recipes.core.splitting import (
     Copies,
@@ -18,12 +19,14 @@ from treadle._recipes.core.splitting import (
     split_with_copies,
     with_parents_groups,
 )
+from treadle._recipes.core.wording import brief_list
 from treadle._recipes.image.facts import ImageFacts
 from treadle._recipes.image.footage import are_frames, copies_mode, split_frames
 from treadle._recipes.image.inspection import SampleInspector
-from treadle._recipes.image.manifest import Manifest, file_stamps, image_copies, manifest_facts
+from treadle._recipes.image.manifest import Manifest, file_stamps, image_copies, image_videos, manifest_facts
 from treadle._recipes.image.samples import Sample, SampleDataset, fingerprint
 from treadle._vision.bands import learn_ranges
+from treadle._vision.frame_sequences import Videos
 from treadle.errors import DataError, RunError
 
 if TYPE_CHECKING:
@@ -167,7 +170,8 @@ class ImageSplitter(Generic[T]):
 
         If they are a fold, `fold_of` has the samples of all folds.
         """
-        firsts = self._copies(samples).firsts
+        found = self._copies(samples)
+        firsts = found.firsts
         redundant = []
         if drop_redundant:
             copy_sets = defaultdict(list)
@@ -182,6 +186,11 @@ class ImageSplitter(Generic[T]):
         left_out = set(redundant)
         splits = [None if sample in left_out else "test" for sample in samples]
         items = [self._item(sample) for sample in (*samples, *fold_of)]  # of the others, only the groups are read
+        if videos := self._videos(samples, items[: len(samples)], found):
+            names: dict[int, str] = {}
+            for index, frame in videos.frames.items():
+                clip = names.setdefault(frame.clip, samples[index].name)
+                items[index] = items[index]._replace(group=items[index].group or clip)
         clusters = clusters_of(items, firsts, splits, is_fold=bool(fold_of))
         return [replace(sample, cluster=clusters.get(sample.name)) for sample in samples if sample not in left_out]
 
@@ -207,6 +216,17 @@ class ImageSplitter(Generic[T]):
         if skipped := self.facts["skipped"]:
             text += f" {len(skipped)} unusable, skipped."
         self.recipe.say(text)
+        if getattr(self.recipe.settings, "named_splits", False) and not self.recipe.settings.folds:
+            self._name_doubtful_folders(listed)
+
+    def _name_doubtful_folders(self, listed: Sequence[T]) -> None:
+        """Say which folders are trained on though their names have a word such as `test`."""
+        paths = {sample.source.rpartition("/")[0] for sample in listed if sample.split in (None, "train")}
+        if doubtful := sorted({name for path in paths for name in path.split("/") if may_name_scored_split(name)}):
+            self.recipe.say(
+                f"These folders are not taken for splits, since their names may be those of subjects: "
+                f"{brief_list(doubtful)}. To make one a split, call it val or test."
+            )
 
     def datasets(self, splits: Mapping[str, Sequence[T]]) -> dict[str, SampleDataset[T]]:
         """Build and validate the data sets. Note the lengths and fingerprints that the Trainer compares at a resume."""
@@ -230,7 +250,7 @@ class ImageSplitter(Generic[T]):
         if are_frames(samples):
             result = split_frames(samples, items, copies.firsts, settings, self.terms)
         else:
-            result = split_with_copies(items, copies, settings, self.terms)
+            result = split_with_copies(items, copies, settings, self.terms, self._videos(samples, items, copies))
         for finding in result.findings:
             self.recipe.add_finding(finding)
         assigned = [replace(sample, split=split) for sample, split in zip(samples, result.splits, strict=True)]
@@ -275,6 +295,12 @@ class ImageSplitter(Generic[T]):
     def _item(self, sample: T, earlier_split: str | None = None) -> SplitItem:
         group = None if getattr(self.recipe.settings, "group_by", None) == "image" else sample.group
         return SplitItem(sample.name, sample.split, group, sample.stratum, sample.source, earlier_split)
+
+    def _videos(self, samples: Sequence[T], items: Sequence[SplitItem], copies: Copies) -> Videos | None:
+        """Find the frames among the samples. Where groups are what a score is made of, as identities are, they tell."""
+        if copies_mode(samples, self.recipe.settings.copies) != "near" or self.terms.fewest_groups > 1:
+            return None
+        return image_videos(items, [self.inspector.contents[sample.name] for sample in samples], copies)
 
     def _copies(self, samples: Sequence[T]) -> Copies:
         contents = [self.inspector.contents[sample.name] for sample in samples]

@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from treadle._formats.tables import table_format
-from treadle._recipes.core.splits import split_named_in
+from treadle._recipes.core.split_names import split_named_in
 from treadle._recipes.poses.deeplabcut import read_deeplabcut
 from treadle._recipes.tables.table import tables_among
 from treadle._vision.files import FileFinder, files_under, locate
@@ -72,9 +72,10 @@ def split_of_labels(path: Path, root: Path) -> str | None:
         root: The data's folder. Those above it do not count.
     """
     names = list(takewhile(lambda name: name != "labeled-data", path.relative_to(root).parent.parts))
+    paths = [root.joinpath(*names[: depth + 1]) for depth in range(len(names))]
     if not table_format(path):
-        names.append(path.stem)
-    return next(filter(None, map(split_named_in, reversed(names))), None)
+        paths.append(path)
+    return next(filter(None, map(split_named_in, reversed(paths))), None)
 
 
 def _is_sleap(path: Path) -> bool:

@@ -25,6 +25,9 @@ class Copies(NamedTuple):
     """The near copies within chains, which `firsts` does not join."""
     possible_bursts: Sequence[Sequence[int]] = ()
     """Sets of shots that match as those of a burst do, but perhaps by chance."""
+    near_pairs: Sequence[Pair] = ()
+    scenes: Sequence[Sequence[int]] = ()
+    """All the large sets of similar samples."""
 
 
 def find_copies(digests: Sequence[Hashable], find_near: FindNearCopies, mode: str) -> Copies:
@@ -47,7 +50,10 @@ def find_copies(digests: Sequence[Hashable], find_near: FindNearCopies, mode: st
     components = defaultdict(list)
     for index, component in zip(distinct, lowest_linked_indices(len(distinct), near.pairs), strict=True):
         components[component].append(index)
-    look_alikes = [[distinct[position] for position in positions] for positions in near.look_alikes]
+    look_alikes, possible_bursts, scenes = (
+        [[distinct[position] for position in positions] for positions in sets]
+        for sets in (near.look_alikes, near.possible_bursts, near.scenes)
+    )
     first_of: dict[int, int] = {}
     for members in components.values():
         # Steps of a slow change, as through a video, chain up. The two ends of such a chain are no copies.
@@ -55,9 +61,10 @@ def find_copies(digests: Sequence[Hashable], find_near: FindNearCopies, mode: st
             look_alikes.append(members)
         else:
             first_of |= dict.fromkeys(members, members[0])
-    chain_links = [(distinct[one], distinct[other]) for one, other in near.pairs if distinct[one] not in first_of]
-    possible_bursts = [[distinct[position] for position in positions] for positions in near.possible_bursts]
-    return Copies([first_of.get(index, index) for index in exact], look_alikes, chain_links, possible_bursts)
+    pairs = [(distinct[one], distinct[other]) for one, other in near.pairs]
+    chain_links = [pair for pair in pairs if pair[0] not in first_of]
+    firsts = [first_of.get(index, index) for index in exact]
+    return Copies(firsts, look_alikes, chain_links, possible_bursts, pairs, scenes)
 
 
 def copy_sets(digests: Sequence[Hashable], near_pairs: Callable[[Sequence[int]], list[Pair]], mode: str) -> list[int]:

@@ -15,8 +15,10 @@ class Draft:
     ) -> None:
         self.items = items
         self.copies = copies
+        self.bursts = copies
+        """Like `copies`, with the shots that may be of one burst joined too."""
         self.ties = copies
-        """Like `copies`, with the shots that may be of one burst joined too. What is held out never parts them."""
+        """Like `bursts`, with the frames of a video, or of a stretch of one. What is held out never parts them."""
         self.settings = settings
         self.terms = terms
         self.splits: list[str | None] = [item.split or "train" for item in items]

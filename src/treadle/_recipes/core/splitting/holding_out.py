@@ -31,7 +31,7 @@ def tie_possible_bursts(draft: Draft, possible_bursts: Sequence[Sequence[int]]) 
                 "cannot be told apart, and a split would part them. Name each burst in a table's column called group. "
                 "If each shows a subject of its own, give copies=exact."
             )
-    draft.ties = lowest_linked_indices(len(draft.items), links)
+    draft.ties = draft.bursts = lowest_linked_indices(len(draft.items), links)
 
 
 def hold_out_fold(draft: Draft, num_folds: int, fold: int) -> None:
@@ -65,7 +65,9 @@ def hold_out_fold(draft: Draft, num_folds: int, fold: int) -> None:
 
 
 def _too_few_for_folds_error(draft: Draft, num_folds: int, num_clusters: int, num_seen: int) -> DataError:
-    units = draft.terms.groups if draft.has_groups else draft.terms.samples
+    units = draft.terms.samples if draft.ties == draft.bursts else f"videos or other {draft.terms.samples}"
+    if draft.has_groups:
+        units = draft.terms.groups
     text = (
         f"folds={num_folds} needs {num_folds * draft.terms.fewest_groups:,} {units} or more, with copies counted "
         f"once, and there are {num_clusters:,}"

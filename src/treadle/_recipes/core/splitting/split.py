@@ -9,6 +9,8 @@ from treadle._recipes.core.splitting import given, holding_out, notes
 from treadle._recipes.core.splitting.copies import Copies
 from treadle._recipes.core.splitting.draft import Draft
 from treadle._recipes.core.splitting.items import SplitItem, SplitTerms
+from treadle._recipes.core.splitting.videos import VideoSplitter
+from treadle._vision.frame_sequences import Videos
 
 
 @dataclass
@@ -36,28 +38,44 @@ def split_items(items: Sequence[SplitItem], copies: Sequence[int], settings: Set
     return split_with_copies(items, Copies(list(copies)), settings, terms)
 
 
-def split_with_copies(items: Sequence[SplitItem], copies: Copies, settings: Settings, terms: SplitTerms) -> Split:
-    """Do as `split_items` does, given all that `find_copies` has found."""
+def split_with_copies(
+    items: Sequence[SplitItem], copies: Copies, settings: Settings, terms: SplitTerms, videos: Videos | None = None
+) -> Split:
+    """Do as `split_items` does, given all that `find_copies` has found, and the frames among the items."""
     draft = Draft(items, copies.firsts, settings, terms)
+    frames = videos.frames if videos else {}
+    footage = VideoSplitter(draft, videos) if videos and frames else None
     given.check_shared_groups(draft)
+    if footage:
+        footage.leave_out_scored_clips()
     if draft.is_branch:
         given.leave_out_parents_training(draft)
     given.leave_out_copies(draft)
     shares = shares_to_hold_out(set(draft.splits), settings)
     if copies.possible_bursts and shares:
-        holding_out.tie_possible_bursts(draft, copies.possible_bursts)
+        holding_out.tie_possible_bursts(draft, _without(frames, copies.possible_bursts))
     if settings.folds:
         shares.pop("test", None)
         given.leave_out_test(draft)
         if not draft.is_branch:  # which keeps its parent's fold
+            if footage:
+                footage.tie(1 / settings.folds, fewest_stretches=settings.folds)
             holding_out.hold_out_fold(draft, settings.folds, settings.fold or 1)
     if draft.members("train"):
-        holding_out.hold_out(draft, holding_out.keep_earlier_splits(draft, shares))
+        if footage:
+            footage.hold_out(shares)
+            footage.leave_out_borders()
+        else:
+            holding_out.hold_out(draft, holding_out.keep_earlier_splits(draft, shares))
         notes.note_earlier_training(draft)
     notes.note_conflicting_labels(draft)
-    notes.note_parted_look_alikes(draft, copies.look_alikes)
+    notes.note_parted_look_alikes(draft, _without(frames, copies.look_alikes))
     notes.note_few_groups(draft)
     return Split(draft.splits, draft.findings)
+
+
+def _without(frames: Collection[int], sets: Sequence[Sequence[int]]) -> list[list[int]]:
+    return [[index for index in members if index not in frames] for members in sets]
 
 
 def with_parents_groups(items: Sequence[SplitItem], trained: Collection[str], settings: Settings) -> list[SplitItem]:
