@@ -94,9 +94,9 @@ def find_videos(
 
     nearest, distances = neighbours.nearest_rows(points - neighbours.median_row(points), _NUM_NEAREST)
     steps += _steps_by_look(points, nearest, max_step)
-    for members in _scenes_that_tell_labels(thumbnails, labels, scenes):
-        if not is_in_order[members].any():
-            steps += pairwise(members)
+    for scene in _scenes_that_tell_labels(thumbnails, labels, scenes):
+        if not is_in_order[scene].any():
+            steps += pairwise(scene)
     steps += [pair for pair in _chains_of_copies(count, copy_pairs) if not is_in_order[list(pair)].any()]
     is_frame = np.isin(np.arange(count), steps)
     scenes = [*scenes, *(run for order in orders for run in _runs_of_one_view(order, points) if len(run) > 1)]
