@@ -22,6 +22,7 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
     "classify": {
         **_ADDED_WITH_A_BACKBONE,
         "classifier": "timm",
+        "test_share": 0.0,
         "tables": "basic",
         "group": "auto",
         "reader": "pillow",

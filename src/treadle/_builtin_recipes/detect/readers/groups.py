@@ -73,8 +73,11 @@ def with_groups(
 
 def _place(scene: Scene, classes: Collection[str], folder: DataFolder) -> str:
     """Return the folders that may tell where an image is from."""
-    names = folder.telling_folders((folder.root / scene.name).parent)
-    return "/".join(name for name in names if not split_named_in(name) and not _is_kind(name, classes))
+    path = folder.root / scene.name
+    splits = {parent.name for parent in path.parents[: scene.name.count("/")] if split_named_in(parent)}
+    return "/".join(
+        name for name in folder.telling_folders(path.parent) if name not in splits and not _is_kind(name, classes)
+    )
 
 
 def _is_kind(folder_name: str, classes: Collection[str]) -> bool:
