@@ -8,6 +8,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/treadle train classify digits
 
+# These tests expect the CPU's numbers, and the commands would choose a GPU.
+test test-quick: export CUDA_VISIBLE_DEVICES =
+
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not gpu"
 
