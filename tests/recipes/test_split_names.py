@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.scenes import save
 
+from treadle._builtin_recipes.classify.listing import list_samples
 from treadle._builtin_recipes.timeseries.files import find_table_files
 from treadle.recipes.splits import split_named_in
 from treadle.vision.annotations import split_of_folders
@@ -28,6 +29,7 @@ def test_a_name_by_itself(name, split):
         {"bullet_train": None, "blood_test": None, "cat": None},
         {"train cats": "train", "test cats": "test", "devkit": None},
         {"train": "train", "test_hard": "test", "notes": None},
+        {"scans": None, "scans_test": "test", "tools": None},
         {"day_train": "train", "night_test": "test", "annotations": None},
         {"train/test tube": "train", "train/beaker": "train", "val/train station": "val"},
         {"val/train": "val", "val/car": "val", "test_data/train": "train", "test_data/val": "val"},
@@ -55,6 +57,30 @@ def test_the_tables_beside_one_decide(tmp_path, splits):
         (tmp_path / name).write_text("id,time\n1,0\n")
     assert find_table_files([tmp_path], print, finds_packed=False) == {
         tmp_path / name: split for name, split in splits.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("splits", "left_out"),
+    [
+        ({"train2017": "train", "val2017": "val"}, []),
+        ({"Training": "train", "Test Set": "test"}, []),
+        ({"seg_train/seg_train": "train", "seg_test/seg_test": "test"}, ["seg_pred/seg_pred"]),
+        ({"train": "train", "test": "test"}, ["train_old", "test_masks"]),
+        ({"test_data": None}, []),
+    ],
+    ids=str,
+)
+def test_classify_finds_its_classes_within_the_splits(tmp_path, splits, left_out):
+    for folder in (*splits, *left_out):
+        for label in ("bus", "train"):
+            save(tmp_path / "data" / folder / label / "1.png", np.zeros((4, 4), np.uint8))
+    found = {sample.name: (sample.split, sample.label) for sample in list_samples(tmp_path / "data", [])}
+    prefix = "test_data/" if "test_data" in splits else ""
+    assert found == {
+        f"{folder}/{label}/1.png".removeprefix(prefix): (split, label)
+        for folder, split in splits.items()
+        for label in ("bus", "train")
     }
 
 

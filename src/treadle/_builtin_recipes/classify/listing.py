@@ -17,7 +17,7 @@ from treadle.recipes.files import (
     natural_order,
     normalized_name,
 )
-from treadle.recipes.splits import SPLIT_OF_WORD
+from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
 from treadle.recipes.tables import Spelling, label_key, tables_among, unify_spellings
 from treadle.vision import Sample
 from treadle.vision.tables import find_side_tables, tables_near
@@ -121,13 +121,13 @@ def _from_folder(
     contents = list_folder(data)
     folders = folders_of_images(contents)
     tables = tables_among(contents, basic=options.basic)
-    split_folders = [folder for folder in folders if label_key(folder.name) in SPLIT_OF_WORD]
-    if not any(folders_of_images(list_folder(folder)) for folder in split_folders):
-        split_folders = []  # a class may be called "train"
+    split_folders = _split_folders(folders, basic=options.basic)
     if split_folders:
         samples = []
-        for folder in split_folders:
-            samples += _from_class_folders(folder, data, SPLIT_OF_WORD[label_key(folder.name)], notes)
+        for folder, split in split_folders.items():
+            inner = folder / folder.name  # as an archive unpacks
+            is_doubled = folders_of_images(list_folder(folder)) == [inner] and _have_subfolders([inner])
+            samples += _from_class_folders(inner if is_doubled else folder, data, split, notes)
         notes += [f"{folder} is left out: it is no split." for folder in folders if folder not in split_folders]
     else:
         samples = _from_class_folders(data, data, None, notes)
@@ -156,6 +156,18 @@ def _from_folder(
     if group.lower() not in ("auto", "none") and not any(sample.group for sample in samples):
         raise SettingError(f"group={group} names a column, but {data} is read as a folder per class. Give a table.")
     return samples
+
+
+def _split_folders(folders: Sequence[Path], *, basic: bool) -> dict[Path, str]:
+    """Return the folders that are splits. A name such as `seg_test` counts if no other folder has that split."""
+    splits = {folder: split for folder in folders if (split := SPLIT_OF_WORD.get(label_key(folder.name)))}
+    named = {folder: split for folder in folders if (split := split_named_in(folder))}
+    counts = Counter(named.values())
+    if len(counts) > 1 and not basic:  # a lone `test_data` is all the data there is
+        splits |= {folder: split for folder, split in named.items() if counts[split] == 1}
+    if not any(folders_of_images(list_folder(folder)) for folder in splits):
+        return {}  # a class may be called "train"
+    return {folder: splits[folder] for folder in folders if folder in splits}
 
 
 def _have_subfolders(folders: Sequence[Path]) -> bool:

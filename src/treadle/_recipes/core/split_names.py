@@ -30,8 +30,8 @@ def split_named_in(name: str | Path, beside: Collection[str] = ()) -> str | None
     """Return the split that a name stands for, or `None`.
 
     `train2017`, `Test Set` and `testannot` always stand for one. With other words, as in `test tube` or `cars_test`,
-    the names beside it decide: it is a split if they include a plain one, such as `val`, or a pair, such as
-    `cars_train` and `cars_test`. Where they do not tell, only a suffix counts, as in `person_keypoints_val`.
+    the names beside it decide: it is a split if they include a plain one, such as `val`, or a counterpart, such as
+    `cars_train` or `cars`. Where they do not tell, only a suffix counts, as in `person_keypoints_val`.
 
     Args:
         name: The name of a file or a folder. Or its path, whose folder then has the names beside it.
@@ -87,7 +87,7 @@ def _are_splits(names: frozenset[str]) -> bool | None:
     for split, subject, _ in map(_parsed, names):
         splits_of_subject[subject].add(split)
     plain = splits_of_subject.pop((), set()) - {None}
-    if plain or any(len(splits - {None}) > 1 for splits in splits_of_subject.values()):
+    if plain or any(len(splits) > 1 for splits in splits_of_subject.values()):
         return True
     return False if any(None in splits for splits in splits_of_subject.values()) else None
 
