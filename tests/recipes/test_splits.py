@@ -180,6 +180,16 @@ def test_one_large_group_is_not_held_out_in_place_of_a_tenth():
     assert holdout.by_class({"large": ["a"] * 50, "smaller": ["a"] * 40}, 0.1, 0) == ["smaller"]
 
 
+@pytest.mark.parametrize(
+    ("sizes", "num_held"), [([300, 198, 1, 1], 200), ([498, 1, 1], 2), ([240, 240, *[1] * 20], 20)], ids=str
+)
+def test_a_large_group_joins_a_few_stray_samples_unless_it_is_most_of_the_data(sizes, num_held):
+    clusters = {str(number): size for number, size in enumerate(sizes)}
+    for seed in range(5):
+        held = holdout.by_size(clusters, 50, seed, fewest=1, most=len(sizes) - 1)
+        assert sum(map(clusters.get, held)) == num_held
+
+
 def test_a_set_too_large_to_compare_in_full_still_has_its_copies_found(monkeypatch):
     monkeypatch.setattr(neighbours, "_PART_SIZE", 200)
     rng = np.random.default_rng(0)

@@ -137,6 +137,52 @@ def test_a_group_that_is_parted_between_its_videos_is_named():
     assert "their groups (Ann, Bo) are too few" in findings
 
 
+def test_a_patient_who_alone_has_a_class_is_not_parted():
+    rows, _ = splits_of([pan(seed, 20) for seed in range(5)], "aaaab", groups="vwxyz")
+    assert [len(set(row)) for row in rows] == [1] * 5
+    assert rows[4][0] == "train"
+
+
+def test_groups_that_cut_across_the_order_cost_no_training_images():
+    rows, _ = splits_of([[frame] for frame in pan(0, 60)], groups="uvwxyz" * 10)
+    assert rows == rows[:6] * 10
+    assert {split for (split,) in rows} == {"train", "val"}
+
+
+def test_a_brief_event_beside_a_held_out_stretch_stays_in_training():
+    labels = [f"event {time // 15}" if time % 15 < 2 else "nothing" for time in range(150)]
+    rows, _ = splits_of([[frame] for frame in pan(0, 150)], labels)
+    assert {split for (split,), label in zip(rows, labels, strict=True) if label != "nothing"} == {"train"}
+    assert gap_in([split if label == "nothing" else None for (split,), label in zip(rows, labels, strict=True)]) > 2
+
+
+@SHUFFLED
+def test_photos_beside_a_video_are_no_frames(is_shuffled):
+    images = [*pan(0, 300), *(landscape(seed) for seed in range(1, 31))]
+    order = np.random.default_rng(0).permutation(330) if is_shuffled else np.arange(330)
+    assert set(order[list(frames_among([images[index] for index in order]))]) == set(range(300))
+
+
+def test_stray_images_do_not_stand_in_for_a_video():
+    rows, findings = splits_of([pan(0, 60), pan(1, 60), [landscape(2)]])
+    assert sorted(row.count("val") for row in rows[:2]) == [0, 60]
+    assert "60 val samples are frames of only 1 video(s)" in findings
+
+
+def test_a_tables_order_does_not_change_the_split(run):
+    rows = []
+    for seed in range(8):
+        for time, frame in enumerate(pan(seed, 6)):
+            save(f"data/{seed}_{time}.png", frame)
+            rows.append(f"{seed}_{time}.png,{seed % 2}")
+    findings = set()
+    for seed in range(3):
+        Path("data/labels.csv").write_text("\n".join(["path,label", *np.random.default_rng(seed).permutation(rows)]))
+        out = " ".join(run("check", "classify", "data", "model=small").split())
+        findings.add(re.search(r"held out whole: .*? Other videos", out)[0])
+    assert len(findings) == 1
+
+
 def test_clips_too_short_for_a_gap_are_refused():
     with pytest.raises(DataError, match=r"no fair split.*Add other videos"):
         splits_of([pan(seed, 8) for seed in range(4)], "abcd")

@@ -200,10 +200,13 @@ def _steps_by_look(points: np.ndarray, nearest: np.ndarray, max_step: float) -> 
     # At the end of a fast motion, the second nearest image may be of another video.
     is_even = lengths < _MAX_UNEVENNESS * shortest[steps].max(1)
     is_short = lengths < _MAX_CHANGE_OF_VIEW / 2 * np.linalg.norm(points[0])
-    steps = steps[(is_even | is_short) & (lengths < np.minimum(max_step, _MAX_JUMP * second[steps[:, 1]]))]
-    candidates = [members for members in _members(_components(len(points), steps)) if len(members) > 2]
+    is_step = (is_even | is_short) & (lengths < np.minimum(max_step, _MAX_JUMP * second[steps[:, 1]]))
+    candidates = [members for members in _members(_components(len(points), steps[is_step])) if len(members) > 2]
     frames = _chosen_clips(candidates, [is_between[members] for members in candidates])
-    steps = steps[np.isin(steps[:, 0], np.concatenate([rows[:0], *frames]))]
+    # An unrelated photo has its nearest images too, and they may be frames.
+    is_sure = is_step & (is_short | (is_mutual.ravel() & is_between[steps].any(1)))
+    is_frame = np.isin(rows, np.concatenate([rows[:0], *frames])) & np.isin(rows, steps[is_sure])
+    steps = steps[is_step & is_frame[steps].all(1)]
     return [(one, other) for one, other in steps.tolist()]
 
 

@@ -26,6 +26,7 @@ from treadle._recipes.image.inspection import SampleInspector
 from treadle._recipes.image.manifest import Manifest, file_stamps, image_copies, image_videos, manifest_facts
 from treadle._recipes.image.samples import Sample, SampleDataset, fingerprint
 from treadle._vision.bands import learn_ranges
+from treadle._vision.files import natural_order
 from treadle._vision.frame_sequences import Videos
 from treadle.errors import DataError, RunError
 
@@ -244,16 +245,18 @@ class ImageSplitter(Generic[T]):
         settings = self.recipe.settings
         has_earlier_run = settings.from_checkpoint or settings.init_from
         earlier_splits = self._earlier_splits(samples, earlier) if has_earlier_run else {}
-        items = [self._item(sample, earlier_splits.get(sample.name)) for sample in samples]
+        ordered = sorted(samples, key=lambda sample: natural_order(sample.name))  # a table's order must not matter
+        items = [self._item(sample, earlier_splits.get(sample.name)) for sample in ordered]
         items = with_parents_groups(items, earlier.trained_groups(samples), settings)
-        copies = self._copies(samples)
-        if are_frames(samples):
-            result = split_frames(samples, items, copies.firsts, settings, self.terms)
+        copies = self._copies(ordered)
+        if are_frames(ordered):
+            result = split_frames(ordered, items, copies.firsts, settings, self.terms)
         else:
-            result = split_with_copies(items, copies, settings, self.terms, self._videos(samples, items, copies))
+            result = split_with_copies(items, copies, settings, self.terms, self._videos(ordered, items, copies))
         for finding in result.findings:
             self.recipe.add_finding(finding)
-        assigned = [replace(sample, split=split) for sample, split in zip(samples, result.splits, strict=True)]
+        split_of = dict(zip(ordered, result.splits, strict=True))
+        assigned = [replace(sample, split=split_of[sample]) for sample in samples]
 
         scored: dict[T, T] = {}  # a sample finds its own copy with a cluster, since equality ignores that
         for split in ("val", "test"):

@@ -65,7 +65,7 @@ def hold_out_fold(draft: Draft, num_folds: int, fold: int) -> None:
 
 
 def _too_few_for_folds_error(draft: Draft, num_folds: int, num_clusters: int, num_seen: int) -> DataError:
-    units = draft.terms.samples if draft.ties == draft.bursts else f"videos or other {draft.terms.samples}"
+    units = draft.terms.samples if draft.ties == draft.bursts else f"videos (or single {draft.terms.samples})"
     if draft.has_groups:
         units = draft.terms.groups
     text = (

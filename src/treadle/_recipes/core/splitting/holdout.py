@@ -47,13 +47,18 @@ def by_size(sizes: Mapping[str, int], wanted: float, seed: int, *, fewest: int, 
     """Return from `fewest` to `most` clusters that hold about `wanted` samples. `sizes` has each cluster's number."""
     held: list[str] = []
     passed_over = []
+    missing = wanted
     for cluster in shuffled(sizes, seed):
-        if len(held) < most and wanted > sizes[cluster] / 2:
+        if len(held) < most and missing > sizes[cluster] / 2:
             held.append(cluster)
-            wanted -= sizes[cluster]
+            missing -= sizes[cluster]
         else:  # it would overshoot by much
             passed_over.append(cluster)
     passed_over.sort(key=lambda cluster: abs(sizes[cluster] - fewest))
+    # A few stray samples make no split. One more cluster joins them, unless it is most of the data.
+    is_far_short = wanted - missing < wanted / 4
+    if fewest and is_far_short and passed_over and sizes[passed_over[0]] <= sum(sizes.values()) / 2:
+        fewest = max(fewest, len(held) + 1)
     shortfall = max(min(fewest, most) - len(held), 0)
     return held + passed_over[:shortfall]
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from treadle._recipes.core.splitting.draft import Draft
 from treadle._recipes.core.wording import brief_list
 
-_FEW_GROUPS = 5
+FEW_GROUPS = 5
 
 
 def note_earlier_training(draft: Draft) -> None:
@@ -52,7 +52,7 @@ def note_few_groups(draft: Draft) -> None:
     for split in ("val",) if draft.settings.folds else ("val", "test"):  # the folds are scored together
         groups = draft.groups(split)
         is_whole = not groups & trained and all(draft.items[index].group for index in draft.members(split))
-        if len(trained) > 1 and is_whole and 0 < len(groups) < _FEW_GROUPS:
+        if len(trained) > 1 and is_whole and 0 < len(groups) < FEW_GROUPS:
             draft.findings.append(
                 f"The {split} split has only {len(groups)} of the {draft.terms.groups}: {brief_list(sorted(groups))}. "
                 "Others may score differently."

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from itertools import groupby
 
-from treadle._recipes.core.splitting import holding_out
+from treadle._recipes.core.splitting import holding_out, notes
 from treadle._recipes.core.splitting.copies import lowest_linked_indices
 from treadle._recipes.core.splitting.draft import Draft
 from treadle._recipes.core.wording import brief_list
@@ -13,7 +13,7 @@ from treadle._vision.frame_sequences import Frame, Videos
 from treadle.errors import DataError
 
 _MAX_SHARE_OF_CLASS = 0.95
-"""If one video has more of a class, the rest is too little to be held out."""
+"""If one video or group has more of a class, the rest is too little to be held out."""
 _MIN_FRAMES_TO_CUT = 10
 _GAP_SHARE = 1 / 4
 _MIN_GAP = 2
@@ -21,6 +21,7 @@ _MAX_GAP = 30
 """The frames that are left out on each side of a held-out stretch: that share of its length, within these limits."""
 _MAX_SHARE_LEFT_OUT = 0.5
 _MAX_SHARE_IN_GAPS = 0.9
+_REMEDY = "If they are no frames, give copies=exact."
 
 
 class VideoSplitter:
@@ -54,14 +55,14 @@ class VideoSplitter:
         )
         if draft.settings.shared_groups:
             draft.findings.append(f"{text}, so the score will not hold for new videos.")
-        elif not self._is_most_of_a_class(shared, train):
-            draft.findings.append(f"{text}, and are left out. shared_groups=true keeps them.")
+        elif not self._classes_mostly_in(shared, train, _MAX_SHARE_LEFT_OUT):
+            draft.findings.append(f"{text}, and are left out. shared_groups=true keeps them. {_REMEDY}")
             draft.leave_out(shared)
         elif self._are_interleaved(scored, {self.frames[index] for index in shared}):
             raise DataError(
                 f"{text}, and the scored frames lie between them, so the score would be too high. Put each video in "
                 "one split, or take the splits out of the data to have them drawn by video. Give shared_groups=true "
-                "if that is the score you want, or copies=exact if these are no frames."
+                f"if that is the score you want. {_REMEDY}"
             )
 
     def hold_out(self, shares: Mapping[str, float]) -> None:
@@ -71,7 +72,7 @@ class VideoSplitter:
         shares = holding_out.keep_earlier_splits(self.draft, shares)
         pool_size = len(self.draft.members("train"))
         for split, share in shares.items():
-            share_of_rest = min(share * pool_size / len(self.draft.members("train")), 1)
+            share_of_rest = min(share * pool_size / max(len(self.draft.members("train")), 1), 1)
             self.tie(share_of_rest)
             holding_out.hold_out(self.draft, {split: share_of_rest})
 
@@ -95,11 +96,12 @@ class VideoSplitter:
         ]
         freed: set[int] = set()
         self._set_ties(units, freed)
+        separable = self.ungrouped if self._can_spare_clusters(pool) else frames
         for unit_of in finer_units:
             crowded = self._in_main_clusters(pool)
             if freed and len(draft.clusters(pool, by_group=draft.has_groups)) < fewest_stretches:  # for the folds
                 crowded = pool
-            if not (crowded := [index for index in crowded if index in frames]):
+            if not (crowded := [index for index in crowded if index in separable]):
                 return
             units |= {index: unit_of(index) for index in crowded}
             freed.update(crowded)
@@ -114,22 +116,24 @@ class VideoSplitter:
             item._replace(group=given.group) for item, given in zip(draft.items, self.given_items, strict=True)
         ]
         train = draft.members("train")
-        frames = {index: self.frames[index] for index in train if index in self.frames}
-        trained_clips = {frame.clip for frame in frames.values()}
-        scored = {frame for index, frame in self.frames.items() if self._needs_gap(index, trained_clips)}
-        near = {one for pair in self.near_pairs for one, other in (pair, pair[::-1]) if other in scored}
-        times = _with_gaps(scored)
-        borders = [index for index, frame in frames.items() if frame in near or (frame.video, frame.time) in times]
+        scored = self._in_need_of_gaps(train)
+        borders = self._frames_near(scored, train)
+        # A brief event may lie wholly in the gap of another class, whose score it cannot raise.
+        for label in self._classes_mostly_in(borders, train, _MAX_SHARE_IN_GAPS):
+            own = [index for index in borders if draft.items[index].stratum == label]
+            needed = self._frames_near([index for index in scored if draft.items[index].stratum == label], own)
+            if self._classes_mostly_in(needed, train, _MAX_SHARE_IN_GAPS):
+                raise self._no_fair_split(needed)
+            borders = sorted({*borders} - {*own} | {*needed})
         if not borders:
             self._note_parted_groups()
+            self._note_few_videos()
             return
-        if self._is_most_of_a_class(borders, train, max_share=_MAX_SHARE_IN_GAPS):
-            raise self._no_fair_split(borders)
         draft.leave_out(borders)
         draft.findings.append(
             f"Some val or test {draft.terms.samples} are stretches of a video that is trained on, so the score may "
             f"not hold for new videos. {len(borders):,} training frames near them are left out: "
-            f"{draft.first_names(borders)}."
+            f"{draft.first_names(borders)}. {_REMEDY}"
         )
 
     def _note_parted_groups(self) -> None:
@@ -142,12 +146,42 @@ class VideoSplitter:
                 f"that. The score may not hold for new {draft.terms.groups}."
             )
 
+    def _note_few_videos(self) -> None:
+        draft = self.draft
+        for split in ("val",) if draft.settings.folds else ("val", "test"):  # the folds are scored together
+            members = draft.members(split)
+            drawn = [index for index in members if index in self.ungrouped and self.given_splits[index] == "train"]
+            count = len({self.frames[index].video for index in drawn})
+            if count < notes.FEW_GROUPS and len(drawn) > len(members) / 2:
+                draft.findings.append(
+                    f"{len(drawn):,} {split} {draft.terms.samples} are frames of only {count} video(s), held out "
+                    f"whole: {draft.first_names(drawn)}. Other videos may score differently. {_REMEDY}"
+                )
+
     def _no_fair_split(self, indices: Sequence[int]) -> DataError:
         return DataError(
             f"There is no fair split: {self.draft.first_names(indices)} are frames of a video that can neither be held "
-            "out whole nor be cut into stretches that differ. Add other videos, or longer ones. If they are no frames, "
-            "give copies=exact."
+            f"out whole nor be cut into stretches that differ. Add other videos, or longer ones. {_REMEDY}"
         )
+
+    def _in_need_of_gaps(self, train: Sequence[int]) -> list[int]:
+        """Return the scored frames that need a gap. Groups that cut across time say that the order is no video's."""
+        draft = self.draft
+        trained = {self.frames[index] for index in train if index in self.frames}
+        trained_clips = {frame.clip for frame in trained}
+        trained_groups = draft.groups("train")
+        scored = {index for index in self.frames if self._needs_gap(index, trained_clips)}
+        in_whole_groups = {index for index in scored - self.ungrouped if draft.items[index].group not in trained_groups}
+        if self._are_interleaved({self.frames[index] for index in in_whole_groups}, trained):
+            scored -= in_whole_groups
+        return sorted(scored)
+
+    def _frames_near(self, scored: Sequence[int], among: Sequence[int]) -> list[int]:
+        scored_frames = {self.frames[index] for index in scored}
+        near = {one for pair in self.near_pairs for one, other in (pair, pair[::-1]) if other in scored_frames}
+        times = _with_gaps(scored_frames)
+        frames = {index: self.frames[index] for index in among if index in self.frames}
+        return [index for index, frame in frames.items() if frame in near or (frame.video, frame.time) in times]
 
     def _needs_gap(self, index: int, trained_clips: Collection[int]) -> bool:
         """What seems a cut may be a sudden motion. So only the user can vouch for one, by a group or a split."""
@@ -185,6 +219,13 @@ class VideoSplitter:
             found += [index for index in members if items[index].stratum in labels]
         return found
 
+    def _can_spare_clusters(self, pool: Sequence[int]) -> bool:
+        """Return whether enough clusters can be held out whole, without taking a class out of training."""
+        crowded = set(self._in_main_clusters(pool))
+        clusters = self.draft.clusters(pool, by_group=self.draft.has_groups).values()
+        num_needed = sum(len(members) for members in clusters if not crowded.isdisjoint(members))
+        return num_needed <= _MAX_SHARE_OF_CLASS * len(pool)
+
     def _stretches(self, pool: Sequence[int], share: float, fewest: int) -> dict[int, Hashable]:
         """Cut each class's frames of each video into stretches of that share. Return each frame's."""
         keys = {
@@ -200,11 +241,9 @@ class VideoSplitter:
             numbers[key] = {time: rank * count // len(own) for rank, time in enumerate(sorted(own))}
         return {index: (*key, numbers[key][self.frames[index].time]) for index, key in keys.items()}
 
-    def _is_most_of_a_class(
-        self, indices: Sequence[int], train: Sequence[int], max_share: float = _MAX_SHARE_LEFT_OUT
-    ) -> bool:
+    def _classes_mostly_in(self, indices: Sequence[int], train: Sequence[int], max_share: float) -> list[Hashable]:
         counts, totals = (Counter(self.draft.items[index].stratum for index in members) for members in (indices, train))
-        return any(count > max_share * totals[label] for label, count in counts.items())
+        return [label for label, count in counts.items() if count > max_share * totals[label]]
 
     def _are_interleaved(self, scored: Collection[Frame], trained: Collection[Frame]) -> bool:
         """A whole stretch has training frames only at its ends."""
