@@ -6,6 +6,7 @@ from support.scenes import save
 
 from treadle._builtin_recipes.classify.listing import list_samples
 from treadle._builtin_recipes.timeseries.files import find_table_files
+from treadle._migration.settings import migrate_settings
 from treadle.recipes.splits import split_named_in
 from treadle.vision.annotations import split_of_folders
 
@@ -84,12 +85,24 @@ def test_classify_finds_its_classes_within_the_splits(tmp_path, splits, left_out
     }
 
 
-def test_a_folder_of_test_tubes_is_trained_on_and_named(run):
+def write_test_tubes():
     rng = np.random.default_rng(0)
     for folder in ("test tube", "beaker", "flask"):
         for number in range(4):
             save(f"data/{folder}/images/{number}.png", rng.integers(0, 256, (32, 32, 3), np.uint8))
             save(f"data/{folder}/masks/{number}.png", np.eye(32, dtype=np.uint8))
+
+
+def test_a_folder_of_test_tubes_is_trained_on_and_named(run):
+    write_test_tubes()
     out = " ".join(run("check", "segment", "data", "model=small").split())
     assert "8 train, 4 val (held out from train)." in out
     assert "not taken for splits, since their names may be those of subjects: test tube." in out
+
+
+def test_any_name_is_a_split_on_request_and_in_a_run_of_format_1(run):
+    write_test_tubes()
+    rule = migrate_settings("segment", {})["split_names"]
+    out = " ".join(run("check", "segment", "data", "model=small", f"split_names={rule}").split())
+    assert "4 train, 4 val (held out from train), 4 test." in out
+    assert split_named_in("test tube") is None

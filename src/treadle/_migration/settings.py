@@ -9,6 +9,7 @@ _ADDED_TO_EVERY_RECIPE = {
     "folds": None,
     "fold": None,
     "spelling": "exact",
+    "split_names": "any",
     "copies": "ignore",
     "shared_groups": True,
     "steps_per_epoch": None,

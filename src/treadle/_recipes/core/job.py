@@ -1,6 +1,7 @@
 """A recipe as the commands run it, with a default in the place of each optional part that it lacks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from treadle._recipes.core.mixins import (
 )
 from treadle._recipes.core.recipe import Recipe, SizedDataset, findings_of, restore_findings, take_findings
 from treadle._recipes.core.settings import Settings, monitored_score
+from treadle._recipes.core.split_names import reading_split_names
 from treadle._recipes.core.writer import PredictionWriter
 from treadle._recipes.image.samples import SampleDataset
 from treadle._recipes.image.settings import ImageSettings, fitted_to
@@ -74,19 +76,25 @@ class Job:
 
     def read(self, data: str) -> dict[str, SizedDataset]:
         """Return the data sets `train` and `val`, and `test` if there is one."""
-        with text_encoding(self.settings.encoding):
+        with self._reading_files():
             return self._with_settings_fitted(self._reader.read(Path(data)))
 
     def read_for_branch(self, data: str) -> dict[str, SizedDataset]:
         """Return those of a branch of the stored run, on other data than that run had."""
         take_findings(self.recipe)
-        with text_encoding(self.settings.encoding):
+        with self._reading_files():
             return self._with_settings_fitted(self._reader.read_for_branch(Path(data)))
 
     def settle(self, settings: Settings) -> None:
         """Give the job and its recipe these settings, which have a value in the place of an `auto`."""
         self.settings = settings
         self.recipe.settings = settings
+
+    @contextmanager
+    def _reading_files(self) -> Iterator[None]:
+        """Apply the settings that every reader of files follows."""
+        with text_encoding(self.settings.encoding), reading_split_names(self.settings.split_names):
+            yield
 
     def _with_settings_fitted(self, datasets: Mapping[str, SizedDataset]) -> dict[str, SizedDataset]:
         """Settle the settings that depend on the data, and give the training set its fixed views."""
@@ -111,12 +119,12 @@ class Job:
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, SizedDataset]:
         """Return one split's name and its data set, without augmentation."""
-        with text_encoding(self.settings.encoding):
+        with self._reading_files():
             split, dataset, self.is_run_data = self._reader.read_to_score(Path(data), split)
         return split, dataset
 
     def check(self, data: str, out: Path | None) -> None:
-        with text_encoding(self.settings.encoding):
+        with self._reading_files():
             self._reader.check(Path(data), out)
 
     def model(self, *, pretrained: bool) -> nn.Module:
@@ -159,7 +167,7 @@ class Job:
 
     def unlabelled(self, inputs: Sequence[str]) -> tuple[NamedDataset, Forward]:
         """Return the data set of new files, and the function that predicts a batch of it."""
-        with text_encoding(self.settings.encoding):
+        with self._reading_files():
             dataset = self.recipe.unlabelled([self._reader.input_path(name) for name in inputs])
         forward = self._predicting.prediction_forward(dataset)
         return with_sample_names(dataset), forward

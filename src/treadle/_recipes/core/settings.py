@@ -68,6 +68,9 @@ class Settings(BaseModel):
     spelling: Literal["auto", "merge", "exact"] = setting(
         "auto", "Which spellings of a label or id are one: merge also joins a and A, exact none.", "fixed"
     )
+    split_names: Literal["auto", "any"] = setting(
+        "auto", "Whether a name such as test_cohort is a split: auto asks the names beside it; any says yes.", "fixed"
+    )
 
     epochs: int = setting(8, "The number of passes over the training data.", "free", ge=1)
     steps_per_epoch: int | None = setting(

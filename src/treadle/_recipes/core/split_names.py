@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _DATA_WORD = re.compile(
     r"jpg|jpeg|png|tif|json|xml|txt|csv|tsv|parquet|gz|pkg|slp)s?"
 )
 """Words that say what kind of file or which part of the data something is, and not what it shows."""
+_TAKES_ANY_NAME = ContextVar("takes_any_name", default=False)
 
 
 class _Name(NamedTuple):
@@ -26,12 +28,23 @@ class _Name(NamedTuple):
     has_split_as_suffix: bool
 
 
+@contextmanager
+def reading_split_names(rule: str) -> Iterator[None]:
+    """Follow the setting `split_names` within this context."""
+    token = _TAKES_ANY_NAME.set(rule == "any")
+    try:
+        yield
+    finally:
+        _TAKES_ANY_NAME.reset(token)
+
+
 def split_named_in(name: str | Path, beside: Collection[str] = ()) -> str | None:
     """Return the split that a name stands for, or `None`.
 
     `train2017`, `Test Set` and `testannot` always stand for one. With other words, as in `test tube` or `cars_test`,
     the names beside it decide: it is a split if they include a plain one, such as `val`, or a counterpart, such as
     `cars_train` or `cars`. Where they do not tell, only a suffix counts, as in `person_keypoints_val`.
+    With the setting `split_names=any`, every name that has such a word stands for a split.
 
     Args:
         name: The name of a file or a folder. Or its path, whose folder then has the names beside it.
@@ -43,7 +56,7 @@ def split_named_in(name: str | Path, beside: Collection[str] = ()) -> str | None
     if isinstance(name, Path) and name.is_file():
         text = name.stem
     own = _parsed(text)
-    if not own.split or not own.subject:
+    if not own.split or not own.subject or _TAKES_ANY_NAME.get():
         return own.split
     listed = _names_beside(name) if isinstance(name, Path) else None
     are_splits = _are_splits(listed or frozenset({text, *beside}))
@@ -52,7 +65,7 @@ def split_named_in(name: str | Path, beside: Collection[str] = ()) -> str | None
 
 def is_among_subjects(folder: Path) -> bool:
     """Return whether a folder is called `train`, and the others beside it are no splits, such as `car` and `bus`."""
-    if folder.name.casefold() != "train":
+    if folder.name.casefold() != "train" or _TAKES_ANY_NAME.get():
         return False
     return _are_splits((_names_beside(folder) or frozenset()) - {folder.name}) is False
 

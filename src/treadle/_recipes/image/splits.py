@@ -226,7 +226,7 @@ class ImageSplitter(Generic[T]):
         if doubtful := sorted({name for path in paths for name in path.split("/") if may_name_scored_split(name)}):
             self.recipe.say(
                 f"These folders are not taken for splits, since their names may be those of subjects: "
-                f"{brief_list(doubtful)}. To make one a split, call it val or test."
+                f"{brief_list(doubtful)}. If they are splits, give split_names=any."
             )
 
     def datasets(self, splits: Mapping[str, Sequence[T]]) -> dict[str, SampleDataset[T]]:
