@@ -368,6 +368,23 @@ def test_channels_are_no_frames_and_times_of_day_are(run, refused):
     assert "6 frame(s)" in run("track", "boxes.txt", "clip", "--fps", 1)
 
 
+@pytest.mark.parametrize("labelled", [range(1, 11), range(11, 21), range(1, 21, 2), [*range(1, 6), *range(16, 21)]])
+def test_a_truth_of_some_frames_is_refused_until_the_others_are_explained(run, refused, labelled):
+    for name, frames in (("boxes.txt", range(1, 21)), ("truth.txt", labelled)):
+        Path(name).write_text("".join(f"{frame},1,4,8,20,30,1\n" for frame in frames))
+    arguments = ["track", "boxes.txt", "--truth", "truth.txt", "--json"]
+    assert "10 tracked box(es) lie in other frames" in " ".join(refused(*arguments).split())
+    for unlabelled, expected in (("skip", (0, 1)), ("empty", (10, 0))):
+        scores = json.loads(run(*arguments, "--unlabelled", unlabelled))
+        assert (scores["false"], scores["mota"]) == expected
+
+
+def test_a_track_that_just_outlasts_the_truth_is_false(run):
+    for name, num_frames in (("boxes.txt", 101), ("truth.txt", 100)):
+        Path(name).write_text("".join(f"{frame + 1},1,4,8,20,30,1\n" for frame in range(num_frames)))
+    assert json.loads(run("track", "boxes.txt", "--truth", "truth.txt", "--json"))["false"] == 1
+
+
 def test_the_truth_of_a_longer_video_gives_no_score(refused):
     Path("truth.txt").write_text("1,1,4,8,20,30,1\n9,1,4,8,20,30,1")
     assert "has 9 frames, and clip.mp4 only 6" in refused(*two_subjects(), "--truth", "truth.txt")
@@ -387,6 +404,7 @@ def test_the_truth_of_a_longer_video_gives_no_score(refused):
         (["boxes.txt", "short.mp4"], "goes up to frame 5, and short.mp4 has 2"),
         (["boxes.txt", "--truth", "boxes.txt", "--truth", "boxes.txt"], "a --truth for each"),
         (["boxes.txt", "--truth", "gone.txt"], "gone.txt"),
+        (["boxes.txt", "--unlabelled", "skip"], "needs a --truth"),
         (["boxes.txt", "--class", "cat"], "no class"),
         (["boxes.txt", "confidence=0.95"], "The highest is 0.9"),
         (["boxes.txt", "clip.mp4", "--fps", "5"], "has its own times"),

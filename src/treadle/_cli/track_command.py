@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -46,6 +46,10 @@ def track(
         list[Path] | None,
         typer.Option("--truth", metavar="FILE", help="Score against these tracks, MOT or SLEAP. One for each video."),
     ] = None,
+    unlabelled: Annotated[
+        Literal["skip", "empty"] | None,
+        typer.Option(help="Leave out the frames that the truth lacks, or count tracks in them as false."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")] = False,
 ) -> None:
     """Follow what a detect run finds in videos, and give each subject an id."""
@@ -66,7 +70,7 @@ def track(
     from treadle._commands import tracking
     from treadle._commands.tracking_detectors import FileDetector
 
-    options = tracking.TrackOptions(out, subjects, classes or [], truths or [], draws, fps)
+    options = tracking.TrackOptions(out, subjects, classes or [], truths or [], unlabelled, draws, fps)
     stdout = sys.stdout
     if as_json:
         guard_stream(stdout).waits_for_reader = True

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from itertools import product
 from operator import add
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -43,6 +44,7 @@ class TrackOptions:
     subjects: int | None
     classes: Sequence[str]
     truths: Sequence[Path]
+    unlabelled: Literal["skip", "empty"] | None
     draws: bool
     fps: float | None
 
@@ -169,6 +171,8 @@ def track(
         paths = videos or [follower.detector.path]
     if options.truths and len(options.truths) != len(paths):
         raise SettingError(f"Give a --truth for each of the {len(paths):,} video(s), in their order.")
+    if options.unlabelled and not options.truths:
+        raise SettingError("--unlabelled says how to score, so it needs a --truth.")
     truths = {
         path: Truth(file, path, follower.skeleton, follower.detector.box_size)
         for path, file in zip(paths, options.truths, strict=False)
@@ -199,7 +203,7 @@ def track(
                 if not summary.damage:
                     raise DataError(f"{lengths} Give each video's own --truth, in their order. The tracks are written.")
                 warn(lengths)
-            tallies[files.name] = truth.tally(files.published_frames())
+            tallies[files.name] = truth.tally(files.published_frames(), options.unlabelled)
     show({**totals, **_print_scores(tallies)} if tallies else dict(totals))
     report_damage(damage, skip_bad=follower.detector.skip_bad)
 

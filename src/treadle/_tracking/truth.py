@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -13,12 +14,15 @@ from treadle._vision.poses.boxes import animal_boxes
 from treadle._vision.poses.labels import PoseFrame
 from treadle.errors import DataError, warn
 
+_MAX_DOUBTFUL_SHARE = 0.01
+"""So few boxes, as of a track that outlasts its subject, change MOTA by at most a point. They count as false."""
+
 
 class Truth:
     """The true tracks of one video.
 
     Args:
-        path: A MOT file, which covers every frame, or a `.slp` file, which covers the frames that it has.
+        path: A MOT file, or a `.slp` file.
         video: The video's file, by whose name its frames are found in a project of several videos.
         skeleton: That of the tracks which are to be scored.
         box_size: As for `animal_boxes`.
@@ -31,12 +35,27 @@ class Truth:
         if not any(len(frame.subjects.ids) for frame in self.frames.values()):
             raise DataError(f"{path} has no subject to score in {video.name}.")
 
-    def tally(self, frames: Iterable[TableFrame]) -> Tally:
+    def tally(self, frames: Iterable[TableFrame], unlabelled: Literal["skip", "empty"] | None = None) -> Tally:
+        """Compare the tracks with the truth. `unlabelled` says how to take the frames that it lacks.
+
+        SLEAP lists its frames, so the others are skipped. A MOT file has no line for an empty frame, nor for one that
+        nobody labelled. So without `unlabelled`, a `DataError` is raised if that matters.
+        """
+        skips = unlabelled == "skip" if unlabelled else self._has_poses
         tracked = {
             frame.number: Subjects(frame.ids, frame.boxes, frame.poses[..., :2])
             for frame in frames
-            if frame.number in self.frames or not self._has_poses
+            if frame.number in self.frames or not skips
         }
+        num_doubtful = sum(len(subjects.ids) for number, subjects in tracked.items() if number not in self.frames)
+        num_true = sum(len(frame.subjects.ids) for frame in self.frames.values())
+        if unlabelled is None and num_doubtful > _MAX_DOUBTFUL_SHARE * num_true:
+            raise DataError(
+                f"{self.path} has {len(self.frames):,} frame(s), from {min(self.frames) + 1:,} to "
+                f"{max(self.frames) + 1:,}, and {num_doubtful:,} tracked box(es) lie in other frames. If those were "
+                "not labelled, add --unlabelled skip. If they are empty, add --unlabelled empty. The tracks are "
+                "written."
+            )
         return tally(self.frames, tracked)
 
 
