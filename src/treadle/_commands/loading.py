@@ -1,7 +1,7 @@
 """`treadle.load`: a run's trained model, for inference in the user's own program."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -113,12 +113,21 @@ class _MeanPredictor(Predictor):
 
 
 @overload
-def load(run: str | Path, *, weights: str | None = None) -> Predictor: ...
+def load(
+    run: str | Path, *, weights: str | None = None, scale: float | None = None, long_side: int | None = None
+) -> Predictor: ...
 @overload
 def load(run: str | Path, model: nn.Module, *, weights: str | None = None) -> nn.Module: ...
 
 
-def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None = None) -> nn.Module:
+def load(
+    run: str | Path,
+    model: nn.Module | None = None,
+    *,
+    weights: str | None = None,
+    scale: float | None = None,
+    long_side: int | None = None,
+) -> nn.Module:
     """Return a run's best model, in evaluation mode. That of a cross-validation is its folds' ensemble.
 
     Args:
@@ -126,13 +135,20 @@ def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None
         model: for a run of your own script, a model that is built as it was there. It gets the weights, and for a
             slimmed run the pruned layers. The runs of the `treadle` command need none.
         weights: other weights than the best, such as `"last"` or `"best:val/f1"`.
+        scale: for a `detect` or `segment` run, the factor by which `predict` resizes every image, as for a mosaic.
+        long_side: for such a run, the longer side to which `predict` resizes every image, as for photos.
     """
+    resizing = {} if scale is None and long_side is None else {"scale": scale, "long_side": long_side}
+    if resizing and model is not None:
+        raise SettingError("scale and long_side are for predict, which your own model lacks. Leave out the model.")
     needs = reading.ALL_WEIGHTS if weights and model is None else reading.weights(weights)
     with reading.fetched(local_path(run), needs) as folder:
-        return _load(folder, model, weights)
+        return _load(folder, model, weights, resizing)
 
 
-def _load(folder: Path, model: nn.Module | None, weights: str | None) -> nn.Module:
+def _load(
+    folder: Path, model: nn.Module | None, weights: str | None, resizing: Mapping[str, float | None]
+) -> nn.Module:
     metadata = read_metadata(folder)
     if metadata is None:
         raise not_a_run_error(folder)
@@ -143,7 +159,9 @@ def _load(folder: Path, model: nn.Module | None, weights: str | None) -> nn.Modu
     if "recipe" not in metadata["info"]:
         raise SettingError(f"{folder} was made by a script, so pass its model too: treadle.load(run, model).")
     stored = StoredRun.open(folder)
-    config = stored.overridden({"device": "cpu", "workers": 0}, trains=False)
+    if not resizing.keys() <= stored.config.settings.FOR_SCORING:
+        raise SettingError(f"{folder} is a {stored.config.recipe} run, which takes neither scale nor long_side here.")
+    config = stored.overridden({"device": "cpu", "workers": 0, **resizing}, trains=False)
     if stored.num_folds:
         return _load_folds(FoldEnsemble(stored, config, weights, warn), config.recipe)
     job = stored.make_job(config, warn)

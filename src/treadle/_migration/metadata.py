@@ -43,6 +43,8 @@ def _migrate_recipe_info(info: dict[str, Any]) -> None:
         facts.setdefault("several_in_an_image", False)
     if recipe == "segment":
         facts.setdefault("one_bit", False)
+        facts.setdefault("input_size", 0)
+        facts.setdefault("usual_sides", None)
         with suppress(KeyError, TypeError, ValueError):
             _migrate_legend(facts["legend"])
     if recipe == "timeseries":

@@ -40,6 +40,7 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "no_data": "predictions",
         "mask_values": "shown",
         "per_pixel": False,
+        "long_side": None,
         "polygons": None,
         "class_field": "auto",
         "outside": "auto",

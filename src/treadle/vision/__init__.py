@@ -3,7 +3,8 @@
 A band is a channel of an image file: 3 for RGB, more for a satellite's. A view is an affine map that crops, rotates
 and resizes an image. The source of `ImageRecipe` is in `treadle/_recipes/image/recipe.py`.
 
-Its modules `warp`, `decoding`, `networks`, `drawing`, `tables` and `video` have what the built-in recipes use.
+Its modules `warp`, `decoding`, `framing`, `networks`, `drawing`, `tables` and `video` have what the built-in
+recipes use.
 """
 
 from typing import TYPE_CHECKING

@@ -23,7 +23,7 @@ from treadle._builtin_recipes.detect.objective import loss_sums
 from treadle._builtin_recipes.detect.recipe import Detect
 from treadle._builtin_recipes.detect.scene import LabelledBox, Scene
 from treadle._builtin_recipes.detect.settings import DetectSettings
-from treadle._builtin_recipes.detect.sizing import learn_sizes, scale_for
+from treadle._builtin_recipes.detect.sizing import learn_sizes
 from treadle._builtin_recipes.detect.strips import cut_into_strips
 from treadle._builtin_recipes.detect.suppression import detections_in
 from treadle._builtin_recipes.detect.tensors import true_boxes
@@ -31,6 +31,7 @@ from treadle._cli.main import app
 from treadle._recipes.image.settings import fitted_to
 from treadle.errors import DataError
 from treadle.vision import warp
+from treadle.vision.framing import scale_for
 
 
 def read(**settings):

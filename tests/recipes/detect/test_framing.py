@@ -9,11 +9,12 @@ from support.scenes import save, train
 from support.shapes import coco_shapes, shapes
 from support.videos import write_lossless
 
-from treadle._builtin_recipes.detect.framing import check_framing
+import treadle
 from treadle._builtin_recipes.detect.scene import LabelledBox, Scene
 from treadle._builtin_recipes.detect.settings import DetectSettings
-from treadle._builtin_recipes.detect.sizing import learn_sizes, scale_for
+from treadle._builtin_recipes.detect.sizing import learn_sizes
 from treadle.errors import DataError
+from treadle.vision.framing import check_framing, scale_for
 from treadle.vision.video import frame_path
 
 SETTINGS = DetectSettings()
@@ -116,6 +117,14 @@ def test_a_video_s_frames_are_photos():
     assert reading(frame_path(video, 0), (640, 640), facts_of("squares")) == "photo"
 
 
+def test_photos_that_keep_their_scale_for_tiny_objects_refuse_a_smaller_video():
+    paths = [image(f"{number}.jpg", (2000, 1500)) for number in range(2)]
+    scenes = [Scene(path.name, path, (LabelledBox("a", (0, 0, 24, 24)),)) for path in paths]
+    facts = learn_sizes(scenes, dict.fromkeys(paths, (2000, 1500)), SETTINGS)
+    video = Path(write_lossless("clip.mp4", np.zeros((1, 360, 640, 3), np.uint8)))
+    assert reading(frame_path(video, 0), (640, 360), facts) == "refused"
+
+
 @pytest.mark.slow
 def test_each_command_refuses_a_mosaic_before_any_output_and_takes_both_remedies(run, refused):
     coco_shapes(6, size=(64, 64), share=1)
@@ -130,6 +139,10 @@ def test_each_command_refuses_a_mosaic_before_any_output_and_takes_both_remedies
         assert not list(Path("found").glob("[!.]*"))
     for remedy in ("scale=1", "long_side=64"):
         assert "2 image(s)" in run("predict", "run", "mosaics/images", "--out", "found", remedy)
+    with pytest.raises(DataError, match=r"give either to treadle\.load"):
+        treadle.load("run").predict("mosaics/images")
+    for remedy in ({"scale": 1}, {"long_side": 64}):
+        assert len(treadle.load("run", **remedy).predict("mosaics/images")) == 2
     Path("data").rename("train")
     Path("mosaics").rename("val")
     Path("data").mkdir()

@@ -13,12 +13,12 @@ from torch import Tensor
 import treadle
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
+from treadle.vision.framing import scale_for
 from treadle.vision.warp import FILL_GREY
 
 from .facts import DetectFacts
 from .scene import Bounds, Scene
 from .settings import DetectSettings
-from .sizing import scale_for
 from .tensors import AREA, DIFFICULT, KIND, true_boxes
 
 _MIN_VISIBLE_SHARE = 0.25

@@ -17,6 +17,7 @@ from treadle.recipes.outputs import brief_list, evenly_spaced_indices, score_tab
 from treadle.vision import ImageRecipe, learn_bands
 from treadle.vision.decoding import map_catching_data_errors, upright_size
 from treadle.vision.drawing import Colour
+from treadle.vision.framing import check_framing
 from treadle.vision.networks import MapNetwork
 
 from . import export, pictures
@@ -24,7 +25,6 @@ from .dataset import Crops, Item, SceneReader, Wholes, collate_crops, collate_wh
 from .explainer import DetectExplainer
 from .facts import DetectFacts
 from .folds import DetectFolds
-from .framing import check_framing
 from .listing import list_scenes, scenes_to_predict
 from .network import Detector
 from .objective import Objective

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle.vision.framing import TrainingFiles, scale_for
 from treadle.vision.networks import MapNetwork
 from treadle.vision.warp import Size
 
 from .facts import DetectFacts
-from .framing import are_surveys, learn_framing
 from .scene import Scene
 from .settings import DetectSettings
 
@@ -27,14 +27,8 @@ _SMALL_PERCENTILE = 25
 _LARGE_PERCENTILE = 98
 _MIN_OBJECTS_OF_CLASS = 10
 _MAX_OVERLAP = 512
-
-
-def scale_for(size: Size, facts: DetectFacts, settings: DetectSettings) -> float:
-    """Return the factor by which an image of this width and height is resized."""
-    if settings.scale:
-        return settings.scale
-    long_side = settings.long_side or facts["input_size"]
-    return long_side / max(size) if long_side else facts["scale"]
+_MIN_IMAGES_FOR_SLOPE = 8
+_MIN_SIZE_RATIO_FOR_SLOPE = 1.5
 
 
 def learn_sizes(scenes: Sequence[Scene], sizes: Mapping[Path, Size], settings: DetectSettings) -> DetectFacts:
@@ -44,18 +38,21 @@ def learn_sizes(scenes: Sequence[Scene], sizes: Mapping[Path, Size], settings: D
     """
     has_animals = any(scene.has_poses for scene in scenes)
     object_size = settings.object_size or (_ANIMAL_SIZE if has_animals else _OBJECT_SIZE)
-    typical_side = float(np.median([max(sizes[scene.image]) for scene in scenes]))
+    files = TrainingFiles(scenes, sizes, are_frames=has_animals)
+    typical_side = files.typical_side
     needed_side = object_size / _small_object(scenes, {path: 1 / max(sizes[path]) for path in sizes})
     long_side = min(max(needed_side, min(_MIN_LONG_SIDE, typical_side)), _MAX_ENLARGEMENT * typical_side)
     facts: DetectFacts = {"input_size": settings.long_side or max(round(long_side / _UNIT), 1) * _UNIT}
     facts["scale"] = facts["input_size"] / typical_side
-    is_survey = long_side > _MAX_LONG_SIDE or are_surveys(scenes, sizes)
+    shows_survey = files.are_surveys or (not has_animals and _objects_keep_their_size(scenes, sizes))
+    is_survey = shows_survey or long_side > _MAX_LONG_SIDE
     if settings.scale or (is_survey and not settings.long_side):
         needed_scale = object_size / _small_object(scenes, dict.fromkeys(sizes, 1.0))
         scale = min(max(needed_scale, min(_MIN_LONG_SIDE / typical_side, 1)), _MAX_ENLARGEMENT)
         facts = {"input_size": 0, "scale": settings.scale or float(f"{scale:.2g}")}
-    facts["typical_side"] = round(typical_side)
-    facts |= learn_framing(scenes, sizes, keeps_scale=not facts["input_size"])
+        facts |= files.facts("photos or surveys" if files.have_camera_aspect and not shows_survey else "surveys")
+    else:
+        facts |= files.facts("photos")
 
     scales = {path: scale_for(size, facts, settings) for path, size in sizes.items()}
     typical_size = np.median([np.multiply(size, scales[path]) for path, size in sizes.items()], axis=0)
@@ -63,6 +60,20 @@ def learn_sizes(scenes: Sequence[Scene], sizes: Mapping[Path, Size], settings: D
     long_sides = [max(sides) for by_class in _object_sides(scenes, scales).values() for sides in by_class]
     facts["largest_object"] = min(round(np.percentile(long_sides, _LARGE_PERCENTILE)), _MAX_OVERLAP)
     return facts
+
+
+def _objects_keep_their_size(scenes: Sequence[Scene], sizes: Mapping[Path, Size]) -> bool:
+    """Return whether the objects clearly do not grow with their images. In logs, photos have the slope 1, surveys 0."""
+    points = []
+    for scene in scenes:
+        if bounds := [box.bounds for box in scene.boxes if box.kind == "object"]:
+            object_side = np.median(np.diff(np.reshape(bounds, (-1, 2, 2)), axis=1).max(2))
+            points.append((max(sizes[scene.image]), object_side))
+    image_sides, object_sides = np.log(points).T
+    if len(points) < _MIN_IMAGES_FOR_SLOPE or np.ptp(image_sides) < math.log(_MIN_SIZE_RATIO_FOR_SLOPE):
+        return False
+    (slope, _), covariance = np.polyfit(image_sides, object_sides, 1, cov=True)
+    return bool(abs(slope) + 3 * math.sqrt(covariance[0, 0]) < 0.5)
 
 
 def _small_object(scenes: Sequence[Scene], scales: Mapping[Path, float]) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor
 from treadle.errors import DataError
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
+from treadle.vision.framing import scale_for
 
 from .drawn_reading import drawn_classes
 from .facts import SegmentFacts
@@ -57,7 +58,8 @@ class PairReader:
 
     def scale(self, path: Path) -> float:
         """Return the factor by which an image is resized: the run's, or less if `max_side` asks for that."""
-        return min(self._facts["scale"], self._max_side / max(self.size(path)))
+        size = self.size(path)
+        return min(scale_for(size, self._facts, self._settings), self._max_side / max(size))
 
     def image(self, path: Path) -> np.ndarray:
         """Return a resized image as uint8 of shape (height, width, bands)."""

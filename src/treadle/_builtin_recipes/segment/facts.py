@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-from treadle.vision import BandFacts
+from treadle.vision.framing import FramingFacts
 
 
 class PolygonSplits(TypedDict):
@@ -14,7 +14,7 @@ class PolygonSplits(TypedDict):
     """By the split, the left, top, right and bottom of each of its shapes."""
 
 
-class SegmentFacts(BandFacts, total=False):
+class SegmentFacts(FramingFacts, total=False):
     """`learn_file_format` learns these before the data is split, except `shares`, which `learn_facts` adds after."""
 
     classes: list[str]
@@ -27,8 +27,6 @@ class SegmentFacts(BandFacts, total=False):
     """The training masks' file suffix. Predicted masks are TIFFs if it is `.tif`, and otherwise PNGs."""
     one_bit: bool
     """Whether the training masks have one bit a pixel."""
-    scale: float
-    """The factor by which images are resized for the model."""
     shares: list[float]
     """Each class's share of the labelled pixels in the training masks."""
 

@@ -20,8 +20,10 @@ from treadle.recipes.outputs import brief_list, score_table
 from treadle.vision import ImageRecipe, Sample, drawing, learn_bands
 from treadle.vision.decoding import map_catching_data_errors, upright_size
 from treadle.vision.drawing import Colour
+from treadle.vision.framing import check_framing
 from treadle.vision.maps import check_same_place
 from treadle.vision.networks import MapNetwork
+from treadle.vision.warp import Size
 
 from . import drawn_labels, pictures, windows
 from . import unlabelled as prediction
@@ -30,6 +32,7 @@ from .dataset import Crops, PairReader, Wholes
 from .explainer import SegmentExplainer
 from .facts import SegmentFacts
 from .folds import SegmentFolds
+from .framing import learn_framing
 from .listing import is_isprs, list_pairs
 from .masks import IGNORED, Legend
 from .network import PixelClassifier, Segmenter
@@ -69,13 +72,13 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
         else:
             thickness = self._learn_from_masks(listed, train, data, is_benchmark=is_benchmark)
         self.facts.update(learn_bands([pair.image for pair in train]))
-        self.facts["scale"] = settings.scale or 1.0
+        self.facts |= {"scale": settings.scale or 1.0, "input_size": 0, "usual_sides": None}
         has_tiny_samples = self.facts.get("is_sparse", False) and drawn_labels.least_scale(thickness, 1) > 0
         if settings.per_pixel or (settings.per_pixel is None and has_tiny_samples and self.facts["bands"] > 3):
             self.facts["per_pixel"] = True
             self.say("Each pixel is classified by its own bands. per_pixel=false lets a model see its surroundings.")
         elif not (settings.scale or settings.max_side or is_benchmark):
-            self._choose_scale(train, thickness)
+            self._choose_resizing(train, thickness)
 
     def open_image(self, sample: Sample) -> np.ndarray:
         """Return a sample's image. Its mask, if it has one, is read too, so that a bad mask is reported."""
@@ -133,6 +136,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
             if self.facts.get("per_pixel"):  # a pixel's values are all that tells its class
                 settings = settings.model_copy(update={"colour": 0.0, "zoom": 1.0})
             return Crops(samples, files, self.facts["shares"], settings)
+        check_framing(samples, self.facts, self.settings)
         return Wholes(samples, files)
 
     def loader_options(self, dataset: object, usual: dict[str, Any]) -> dict[str, Any]:
@@ -191,9 +195,11 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
         forward = partial(windows.batch_logits, flip_test=settings.flip_test)
         outputs = {"logits": "(batch, classes, height, width). A pixel's class is that of its highest."}
         preprocessing = {
-            "steps": "Turn the image upright by its EXIF. Resize it by scale, or further if its longer side would be "
-            "over max_side. Mirror its right and bottom edges out to the next multiple.",
-            "scale": self.facts["scale"],
+            "steps": "Turn the image upright by its EXIF. Resize it so that its longer side is long_side, or by scale "
+            "if long_side is null. Shrink it further if its longer side would be over max_side. Mirror its right and "
+            "bottom edges out to the next multiple.",
+            "long_side": None if settings.scale else settings.long_side or self.facts["input_size"] or None,
+            "scale": settings.scale or self.facts["scale"],
             "max_side": settings.max_side,
             "multiple": MapNetwork.SIZE_MULTIPLE,
         }
@@ -204,6 +210,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
 
     def unlabelled(self, inputs: Sequence[Path]) -> prediction.Unlabelled:
         samples: Any = prediction.to_predict(list(map(str, inputs)), self.report_files)  # without masks, so not `Pair`s
+        check_framing(samples, self.facts, self.settings)
         return prediction.Unlabelled(self.usable_samples(samples), self._files())
 
     def prediction_forward(self, dataset: prediction.Unlabelled) -> Forward:
@@ -225,24 +232,30 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
             self.add_finding(f"{share:.1%} of the pixels have no data or are transparent, and are ignored.")
         return survey.thickness(Legend.from_facts(self.facts), {pair.mask for pair in train})
 
-    def _choose_scale(self, train: Sequence[Pair], thickness: float) -> None:
-        """Set the scale as small as keeps thin classes visible and lets a crop fit into a typical image.
+    def _choose_resizing(self, train: Sequence[Pair], thickness: float) -> None:
+        paths = [pair.image for pair in train]
+        results = zip(paths, map_catching_data_errors(upright_size, paths), strict=True)
+        sizes = {path: size for path, size in results if isinstance(size, tuple)}
+        if not sizes:  # the files are reported when they are opened
+            return
+        scale = self.facts["scale"] = self._best_scale(list(sizes.values()), thickness)
+        self.facts |= learn_framing(train, sizes, self._files(), scale, self.settings)
+        if long_side := self.facts["input_size"]:
+            self.say(f"The model sees each image with a longer side of {long_side:.0f} pixels; long_side changes that.")
+        elif scale != 1:
+            self.say(f"Images are resized by {scale} for the model; scale=1 would keep their size.")
+
+    def _best_scale(self, sizes: Sequence[Size], thickness: float) -> float:
+        """Return the least scale that keeps thin classes visible and lets a crop fit into a typical image.
 
         Of a smaller image the model sees more at once, and sooner.
         """
-        sizes = [
-            size
-            for size in map_catching_data_errors(upright_size, [pair.image for pair in train])
-            if isinstance(size, tuple)
-        ]
-        scale_to_fit_crop = self.settings.image_size / statistics.median(map(min, sizes)) if sizes else 1
+        scale_to_fit_crop = self.settings.image_size / statistics.median(map(min, sizes))
         scale_to_keep_thin = min(_MIN_THICKNESS / thickness, 1)
         scale = min(max(scale_to_keep_thin, scale_to_fit_crop), _MAX_SCALE)
-        if self.facts.get("is_sparse") and sizes:
+        if self.facts.get("is_sparse"):
             scale = max(scale, drawn_labels.least_scale(thickness, max(map(math.prod, sizes))))
-        if not 0.8 < scale < 1.25:
-            self.facts["scale"] = float(f"{scale:.2g}")
-            self.say(f"Images are resized by {self.facts['scale']} for the model; scale=1 would keep their size.")
+        return 1.0 if 0.8 < scale < 1.25 else float(f"{scale:.2g}")
 
     def _files(self) -> PairReader:
         return PairReader(self.cache, self.facts, self.settings)

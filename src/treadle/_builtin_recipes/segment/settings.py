@@ -1,9 +1,9 @@
 """The settings of `segment`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from treadle.recipes import inherited, setting
 from treadle.vision import Count, Effort, MapSettings, TableSettings
@@ -26,6 +26,8 @@ class SegmentSettings(PolygonSettings, MapSettings):
     FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 60}
     FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {
         "window",
+        "scale",
+        "long_side",
         "flip_test",
         "images",
         "masks",
@@ -83,6 +85,9 @@ class SegmentSettings(PolygonSettings, MapSettings):
     scale: float | None = setting(
         None, "Resize every image by this; by default as the masks allow.", "fixed", gt=0, le=8
     )
+    long_side: int | None = setting(
+        None, "Resize each image's longer side to this, in place of scale.", "fixed", ge=32, le=16384
+    )
     max_side: int | None = setting(None, "Shrink an image further if its longer side is above this.", "fixed", ge=32)
     any_way_up: bool = setting(False, "Also turn by right angles: for views from the air or a microscope.")
     focus: float = setting(0.5, "The share of the crops that seek out rare classes.", ge=0, le=1)
@@ -128,6 +133,12 @@ class SegmentSettings(PolygonSettings, MapSettings):
         for code in ignored or ():
             codes.parse(code)
         return ignored
+
+    @model_validator(mode="after")
+    def _resizes_in_one_way(self) -> Self:
+        if self.scale and self.long_side:
+            raise ValueError("scale and long_side both say how to resize, so give one of them and none for the other")
+        return self
 
 
 def _as_text(item: object) -> object:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from treadle.vision import Sample
+from treadle.vision.framing import check_framing
 from treadle.vision.video import Frame, VideoPredictor
 
 from . import pictures, predicted_masks
@@ -26,8 +27,9 @@ class SegmentVideo(VideoPredictor["Segment"]):
     FILE_END = bytes(2 * tarfile.BLOCKSIZE)
 
     def dataset(self, frames: Sequence[Path]) -> Unlabelled:
-        files = PairReader(self.recipe.cache, self.recipe.facts, self.recipe.settings)
-        return Unlabelled([Sample(str(frame), frame) for frame in frames], files)
+        samples = [Sample(str(frame), frame) for frame in frames]
+        check_framing(samples, self.recipe.facts, self.recipe.settings)
+        return Unlabelled(samples, PairReader(self.recipe.cache, self.recipe.facts, self.recipe.settings))
 
     def columns(self) -> list[str]:
         return self.recipe.facts["classes"]
