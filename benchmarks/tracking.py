@@ -45,7 +45,7 @@ def people(data):
         with tempfile.TemporaryDirectory() as out:
             treadle("track", detections, "--out", out)
             truth = Truth(sequence / "gt/gt.txt", sequence, table.CENTRE, None)
-            tallies[sequence.name] = truth.tally(table.read_frames(Path(out, "det-tracks.csv")))
+            tallies[sequence.name] = truth.tally(table.read_frames(Path(out, "det-tracks.csv")), "empty")
     if not tallies:
         sys.exit(f"{data} has no SEQUENCE/det/det.txt.")
     tallies["all"] = reduce(add, tallies.values())
