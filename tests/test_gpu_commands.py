@@ -1,7 +1,6 @@
 """The recipes and the commands on a CUDA device. `make test-gpu` runs these; without one they skip."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,19 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from support import processes, tiny
-from support.photos import class_folders, command_in_child
-from support.recipes import EXTRA_SETTINGS, WRITE_DATA
+from support.recipes import EXTRA_SETTINGS, WRITE_DATA, WRITE_IMAGES, die_at_the_second_epoch
 from support.scenes import train
 from support.tiny import result
 
 from treadle._vision.transformer_names import DEFAULT_TRANSFORMER
-from treadle.recipes import Pictures
 
 pytestmark = pytest.mark.gpu
-
-WRITE_IMAGES = {"classify": lambda: class_folders("data")} | {
-    name: WRITE_DATA[name] for name in ("segment", "keypoints", "reid", "detect")
-}
 
 
 def inputs():
@@ -58,22 +51,12 @@ def on_a_transformer(recipe, *settings, out="run"):
     return ["train", recipe, "data", "--out", out, *given, "views=2", "checkpoint_every=2", *settings]
 
 
-def _die_in_the_second_epoch(*arguments):
-    def draw_or_die(self, trainer, scores, draw=Pictures.on_eval):
-        if trainer.epoch == 2:
-            os.killpg(0, signal.SIGKILL)
-        draw(self, trainer, scores)
-
-    Pictures.on_eval = draw_or_die
-    command_in_child(*arguments)
-
-
 @pytest.mark.parametrize("recipe", WRITE_IMAGES)
 @pytest.mark.parametrize("freeze", ["freeze=1", "freeze=0.5"])
 def test_a_killed_run_on_a_transformer_resumes_on_the_same_bytes(run, recipe, freeze):
     WRITE_IMAGES[recipe]()
     run(*on_a_transformer(recipe, freeze, out="whole"))
-    assert processes.call(_die_in_the_second_epoch, *on_a_transformer(recipe, freeze)) == -signal.SIGKILL
+    assert processes.call(die_at_the_second_epoch, *on_a_transformer(recipe, freeze)) == -signal.SIGKILL
     assert "Resuming run" in run(*on_a_transformer(recipe, freeze))
     assert result("run") == result("whole")
     assert scores("run") == scores("whole")

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import signal
 from pathlib import Path
 
@@ -11,8 +10,8 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 from support import processes, tiny
-from support.photos import COLOURS, class_folders, command_in_child
-from support.recipes import WRITE_DATA
+from support.photos import COLOURS, class_folders
+from support.recipes import WRITE_IMAGES, die_at_the_second_epoch
 
 import treadle
 from treadle._commands import precision
@@ -22,11 +21,6 @@ from treadle._recipes.image.settings import fitted_to
 from treadle._vision.transformer import _CachedPart
 from treadle._vision.transformer_names import DEFAULT_TRANSFORMER
 from treadle.errors import SettingError
-from treadle.recipes import Pictures
-
-WRITE = {"classify": lambda: class_folders("data")} | {
-    name: WRITE_DATA[name] for name in ("segment", "keypoints", "reid", "detect")
-}
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +31,7 @@ def empty_feature_cache():
 def train(recipe, *settings, out="run"):
     """Write the data and a tiny transformer's weights, and return the command."""
     if not Path("data").exists():
-        WRITE[recipe]()
+        WRITE_IMAGES[recipe]()
         torch.manual_seed(0)
         save_file(timm.create_model("test_vit", num_classes=0).state_dict(), "vit.safetensors")
     given = ["model=test_vit", "init_from=vit.safetensors", "batch_size=8"]
@@ -54,7 +48,7 @@ def defaults(recipe, **given):
     return for_training(recipe, "data", given).settings
 
 
-@pytest.mark.parametrize("recipe", WRITE)
+@pytest.mark.parametrize("recipe", WRITE_IMAGES)
 def test_the_default_is_a_transformer_unless_a_setting_needs_convolutions(recipe):
     assert (defaults(recipe).model, defaults(recipe).precision) == (DEFAULT_TRANSFORMER, "auto")
     assert defaults(recipe, pretrained=False).model == "resnet18"
@@ -73,7 +67,7 @@ def test_augmentation_that_is_asked_for_gets_views_to_show_in():
         defaults("classify", rotate=30, views=1)
 
 
-@pytest.mark.parametrize("recipe", WRITE)
+@pytest.mark.parametrize("recipe", WRITE_IMAGES)
 def test_a_small_set_gets_more_epochs_and_views_than_a_large_one(recipe):
     small, large = (fitted_to(defaults(recipe), count) for count in (50, 50_000))
     assert small.epochs > large.epochs >= 1
@@ -159,16 +153,6 @@ def test_overfitting_starts_from_an_unfitted_head_and_raises_no_false_alarm(run)
     output = run(*train("classify"), "--overfit")
     assert "loss 1.0986 -> " in output
     assert "not halved" not in output
-
-
-def die_at_the_second_epoch(*arguments):
-    def draw_or_die(self, trainer, scores, draw=Pictures.on_eval):
-        if trainer.epoch == 2:
-            os.killpg(0, signal.SIGKILL)
-        draw(self, trainer, scores)
-
-    Pictures.on_eval = draw_or_die
-    command_in_child(*arguments)
 
 
 @pytest.mark.slow
