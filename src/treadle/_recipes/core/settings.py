@@ -69,7 +69,7 @@ class Settings(BaseModel):
         "auto", "Which spellings of a label or id are one: merge also joins a and A, exact none.", "fixed"
     )
     split_names: Literal["auto", "any"] = setting(
-        "auto", "Whether a name such as test_cohort is a split: auto asks the names beside it; any says yes.", "fixed"
+        "auto", "With any, a name such as test_cohort is a split; with auto, only beside other splits.", "fixed"
     )
 
     epochs: int = setting(8, "The number of passes over the training data.", "free", ge=1)
